@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks.inputs import Entries, planted, products
 from benchmarks.measuring import Row
 from benchmarks.sweeps import fitting
+from matrixops.kernels.vectors import lanes
 from matrixops.sgd import kernels
 from matrixops.sgd.subepoch import runs
-from matrixops.vectors import lanes
 from pipelines.flexifact import FlexiFaCTModel
 
 WORKERS, EPOCHS, STEP = 8, 30, 0.02

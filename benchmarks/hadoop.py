@@ -12,13 +12,13 @@ from typing import Any
 
 from benchmarks.copying import copy
 from benchmarks.measuring import THREADS, Row, timed
-from matrixops.hdfs import connect
 from matrixops.ingest import Reading
 from matrixops.ingest.synthetic import Recipe, generate
 from matrixops.job import Job, reference
 from matrixops.matrix import Layout
 from matrixops.phases import Limits
-from matrixops.state import State
+from matrixops.runs.state import State
+from matrixops.storage.hdfs import connect
 from matrixops.store import FileStore
 from pipelines.convex import ConvexNMFModel
 from pipelines.cp import CPModel
@@ -26,9 +26,9 @@ from pipelines.flexifact import FlexiFaCTModel
 from pipelines.model import DATA, Model, Setup, Solver
 from pipelines.nmf import NMFModel
 from pipelines.tri import TriFactorizationModel
-from tasks.hadoop.engine import HadoopEngine
-from tasks.local import LocalEngine
-from tasks.runner import DirectRunner
+from tasks.engines.hadoop.engine import HadoopEngine
+from tasks.engines.local import LocalEngine
+from tasks.engines.session import Session
 
 MEMORY = 2**31
 START: dict[str, Any] = {"rank": 8, "init": "random"}
@@ -39,10 +39,11 @@ class Bench:
     """Generated data in an HDFS folder, and an engine that notes what each job costs."""
 
     def __init__(self, folder: str, recipe: Recipe) -> None:
-        self.engine, self.local = HadoopEngine.configured(MEMORY), LocalEngine(THREADS, MEMORY)
+        self.local = LocalEngine(THREADS, MEMORY)
+        self.engine = HadoopEngine.configured(self.local)
         self.jobs: list[tuple[Job, float, int]] = []
-        self.runner = DirectRunner(FileStore(folder), self.local, self)
-        self.driver = DirectRunner(self.runner.store, self.local)  # for what is not measured
+        self.runner = Session(FileStore(folder), self.local, self)
+        self.driver = Session(self.runner.store, self.local)  # for what is not measured
         generate(self.driver, recipe, Layout(MEMORY, START["rank"], "float64"), DATA)
 
     def run(self, job: Job, store: Any, monitor: Any) -> int:

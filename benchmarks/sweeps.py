@@ -12,15 +12,15 @@ from benchmarks.inputs import planted
 from benchmarks.measuring import THREADS, Row, luigi
 from matrixops.ingest import Reading
 from matrixops.phases import Limits
-from matrixops.scratch import ScratchStore
+from matrixops.storage.scratch import ScratchStore
 from pipelines.convex import ConvexNMFModel
 from pipelines.fitting import Fitting
 from pipelines.flexifact import FlexiFaCTModel
 from pipelines.model import Model, Setup
 from pipelines.nmf import NMFModel
 from pipelines.tri import TriFactorizationModel
-from tasks.local import LocalEngine
-from tasks.runner import DirectRunner
+from tasks.engines.local import LocalEngine
+from tasks.engines.session import Session
 
 MEMORY = 2**32
 
@@ -28,7 +28,7 @@ MEMORY = 2**32
 @contextmanager
 def fitting(model: Model, source: Any) -> Iterator[Fitting]:
     with ScratchStore(2 * MEMORY) as store:
-        runner = DirectRunner(store, LocalEngine(THREADS, MEMORY))
+        runner = Session(store, LocalEngine(THREADS, MEMORY))
         with Fitting(runner, model, Setup(source, Reading(), Limits(MEMORY), MEMORY, tol=0)) as opened:
             yield opened
 

@@ -34,3 +34,8 @@ def explain(error: BaseException | None, out: str = "") -> str | None:
     if isinstance(error, MemoryError):
         return f"Out of memory. {error}\nLower --memory or --threads, and the same command continues the run."
     return str(error) or repr(error) if isinstance(error, Failure | OSError) else None
+
+
+def flag(name: str) -> str:
+    """An option as the command line spells it."""
+    return f"--{name.replace('_', '-')}"

@@ -13,11 +13,11 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from matrixops import kernels, products, thin
+from matrixops.budget import format_size
 from matrixops.errors import Refusal
 from matrixops.job import reference
+from matrixops.kernels import dense, entrywise, products
 from matrixops.matrix import Matrix
-from matrixops.sizes import format_size
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Expr:
         if self.shape == (1, 1):
             return self
         if self.is_small:
-            return rowwise(kernels.transpose, self, shape=shape, symbol="{}^T")
+            return rowwise(entrywise.transpose, self, shape=shape, symbol="{}^T")
         if self.kind == "outer":
             return self.args[1] @ self.args[0].T
         if self.kind == "view":
@@ -101,7 +101,7 @@ class Expr:
     def astype(self, dtype: str) -> Expr:
         if self.dtype == dtype:
             return self
-        cast = reference(kernels.cast)
+        cast = reference(entrywise.cast)
         return Expr("apply", self.shape, dtype, "{}", (self,), cast, {"dtype": dtype}, matrix=self.matrix)
 
     def sum(self, axis: int | None = None) -> Expr:
@@ -114,12 +114,12 @@ class Expr:
             return self.T.sum(axis if axis is None else 1 - axis).T
         shape = (self.shape[0] if axis == 1 else 1, self.shape[1] if axis == 0 else 1)
         if self.is_small or axis == 1:
-            return rowwise(kernels.sum_small, self, shape=shape, symbol="sum({})", axis=axis)
+            return rowwise(entrywise.sum_small, self, shape=shape, symbol="sum({})", axis=axis)
         if axis == 0:
-            return summed(kernels.add_columns, self, shape=shape, symbol="sum({})")
+            return summed(entrywise.add_columns, self, shape=shape, symbol="sum({})")
         if _is(self, "multiply"):
-            return summed(kernels.add_inner, *self.args, shape=shape, symbol="<{}, {}>")
-        return summed(kernels.add_all, self, shape=shape, symbol="sum({})")
+            return summed(entrywise.add_inner, *self.args, shape=shape, symbol="<{}, {}>")
+        return summed(entrywise.add_all, self, shape=shape, symbol="sum({})")
 
     def __matmul__(self, other: Operand) -> Expr:
         return _matmul(self, lift(other))
@@ -186,7 +186,9 @@ def lift(value: Operand) -> Expr:
         return value
     array = np.atleast_2d(np.asarray(value, np.float64))
     symbol = f"{array.item():g}" if array.size == 1 else "C"
-    return rowwise(kernels.literal, shape=(len(array), array.shape[1]), symbol=symbol, values=array.tolist())
+    return rowwise(
+        entrywise.literal, shape=(len(array), array.shape[1]), symbol=symbol, values=array.tolist()
+    )
 
 
 def uniform(shape: Shape, dtype: str, *seed: int) -> Expr:
@@ -194,12 +196,26 @@ def uniform(shape: Shape, dtype: str, *seed: int) -> Expr:
     dtype = dtype if isinstance(shape[0], Axis) else "float64"
     options = {"width": shape[1], "seed": list(seed), "dtype": dtype}
     return Expr(
-        "apply", shape, dtype, "random", (row_numbers(shape[0]),), reference(kernels.uniform), options
+        "apply", shape, dtype, "random", (row_numbers(shape[0]),), reference(entrywise.uniform), options
     )
 
 
 def ones(rows: Axis | int, width: int, dtype: str) -> Expr:
     return uniform((rows, width), dtype, 0) ** 0
+
+
+def at_entries(X: Expr, F: Expr, G: Expr) -> Expr:
+    """F G^T at the cells where X has entries, stored zeros included."""
+    if X.kind == "view":
+        return at_entries(X.T, G, F).T
+    return rowwise(products.sample, X, F, G, shape=X.shape, symbol="({1} {2}^T)", whole=(2,))
+
+
+def transposed(X: Expr) -> Expr:
+    """X^T stored by its own rows, so that `rowwise` can walk the columns of X."""
+    if X.kind == "view":
+        return X.T
+    return Expr("transpose", X.shape[::-1], X.dtype, "{}^T", (X,), matrix=X.matrix)
 
 
 def sqrt(a: Expr) -> Expr:
@@ -273,9 +289,9 @@ def _matmul(a: Expr, b: Expr) -> Expr:
     if a.is_data:
         return Expr("product", shape, np.result_type(a.dtype, b.dtype).name, "{} {}", (a, b))
     if a.kind == "view":
-        return summed(thin.add_gram, a.T, b, shape=shape, symbol="{}^T {}")
+        return summed(dense.add_gram, a.T, b, shape=shape, symbol="{}^T {}")
     is_product = b.symbol.endswith(" {}")
-    return rowwise(thin.matmul, a, b, shape=shape, symbol="{} ({})" if is_product else "{} {}")
+    return rowwise(dense.matmul, a, b, shape=shape, symbol="{} ({})" if is_product else "{} {}")
 
 
 def elementwise(operation: str, symbol: str, *operands: Operand) -> Expr:
@@ -295,7 +311,7 @@ def elementwise(operation: str, symbol: str, *operands: Operand) -> Expr:
         )
     if isinstance(shape[1], Axis):
         args = _on_entries(operation, args, Expr("outer", shape, "float64", symbol, tuple(args)))
-    return rowwise(kernels.elementwise, *args, shape=shape, symbol=symbol, operation=operation)
+    return rowwise(entrywise.elementwise, *args, shape=shape, symbol=symbol, operation=operation)
 
 
 def _on_entries(operation: str, args: list[Expr], result: Expr) -> list[Expr]:
@@ -306,16 +322,11 @@ def _on_entries(operation: str, args: list[Expr], result: Expr) -> list[Expr]:
         for arg, gap in zip(args, absent, strict=True)
     ]
     with np.errstate(all="ignore"):
-        stays_zero = any(absent) and not np.any(kernels.elementwise(*elsewhere, operation=operation))
+        stays_zero = any(absent) and not np.any(entrywise.elementwise(*elsewhere, operation=operation))
     if not stays_zero or any(not arg.is_data and arg.shape != (1, 1) for arg in args):
         raise _dense(result)
     X = args[absent.index(True)]
-    return [
-        rowwise(products.sample, X, *arg.args, shape=X.shape, symbol="({1} {2}^T)", whole=(2,))
-        if arg.kind == "outer"
-        else arg
-        for arg in args
-    ]
+    return [at_entries(X, *arg.args) if arg.kind == "outer" else arg for arg in args]
 
 
 def _dense(node: Expr) -> Refusal:

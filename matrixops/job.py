@@ -13,13 +13,13 @@ Records arrive in order of map index, then of emission, on every engine. That fi
 import pkgutil
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
-from matrixops.blocks import Block
-from matrixops.scratch import ScratchStore
-from matrixops.store import Store, Write
+from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Store, Write
 
 T = TypeVar("T")
 
@@ -64,11 +64,6 @@ class Context:
         """A block to change in place and write again. Nothing may read the old one afterwards."""
         return self.store.take(self.job.inputs[name], name, index)
 
-    def discard(self, folder: str, name: str, index: int) -> None:
-        """Say that nothing will read this block again, which frees it if it is held in memory."""
-        if isinstance(self.store, ScratchStore):
-            self.store.discard(folder, name, index)
-
     def shared(self, key: object, make: Callable[[], T]) -> T:
         """`make()`, computed once for all the calls in this process."""
         with self._lock:
@@ -88,6 +83,9 @@ class Runner(Protocol):
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Run those whose folders are missing. A job comes after the jobs that it reads."""
+
+    def resident(self) -> AbstractContextManager["Runner"]:
+        """A runner whose store keeps outputs in the engine's memory, or this one if the engine has none."""
 
     def within(self, store: Store) -> "Runner":
         """A runner on this process's threads and another store, for work too short to be worth resuming."""

@@ -14,8 +14,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from matrixops import blocks
-from matrixops.store import Store
+from matrixops.storage import blocks
+from matrixops.storage.stores import Store
 
 MAX_SIZE = 2**31 - 1  # of one mode; indices are int32
 

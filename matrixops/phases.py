@@ -1,7 +1,7 @@
 """The program of one phase of a job, as the plain data that `evaluation` runs."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from matrixops import evaluation
 from matrixops.expressions import Axis, Expr, walk
 from matrixops.job import reference
+from matrixops.kernels import entrywise
 from matrixops.matrix import Matrix
-from matrixops.schedule import aligned_args, small_sources
 
+WHOLE = "whole "  # before a key: all of its rows, as Tiles
 CHUNK_BYTES = 2**19  # of a tall matrix at a time, so that a pass works in the cache
 SHARED_CACHE_BYTES = 2**22  # what else may be walked again and again at no great cost
 
@@ -132,6 +132,15 @@ class Phase:
         }
 
 
+def aligned_args(node: Expr) -> list[Expr]:
+    return [arg for position, arg in enumerate(node.args) if not arg.is_small and position not in node.whole]
+
+
+def small_sources(nodes: Iterable[Expr]) -> list[Expr]:
+    """The small nodes that these are computed from, down to sums and inputs."""
+    return walk((arg for node in nodes for arg in node.args if arg.is_small), lambda node: node.kind == "sum")
+
+
 def origin(data: Expr) -> Matrix:
     """The input that this data derives from, which has as many entries."""
     return next(node.matrix for node in walk([data], lambda node: bool(node.matrix)) if node.matrix)
@@ -149,6 +158,6 @@ def _distinct(nodes: list[Expr]) -> list[Expr]:
 def _step(node: Expr) -> dict[str, Any]:
     if node.kind == "rows":
         options = {"size": node.shape[0]}
-        return {"key": node.key, "function": reference(evaluation.numbers), "args": [], "options": options}
-    args = [evaluation.WHOLE + arg.key if i in node.whole else arg.key for i, arg in enumerate(node.args)]
+        return {"key": node.key, "function": reference(entrywise.numbers), "args": [], "options": options}
+    args = [WHOLE + arg.key if i in node.whole else arg.key for i, arg in enumerate(node.args)]
     return {"key": node.key, "function": node.function, "args": args, "options": dict(node.options)}

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from matrixops import products
-from matrixops.compiler import Compiler
-from matrixops.expressions import Axis, Expr, label, rewrite, rowwise, summed, walk
+from matrixops.expressions import Axis, Expr, label, rewrite, rowwise, summed, transposed, walk
 from matrixops.job import Job, Runner
+from matrixops.kernels import products
 from matrixops.phases import Limits, origin
-from matrixops.schedule import is_placed, schedule
-from matrixops.state import Stored
+from matrixops.planning.compiler import Compiler
+from matrixops.planning.schedule import is_placed, schedule
+from matrixops.storage.stores import Stored
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _lower(node: Expr, limits: Limits) -> Expr:
     X = A.T if turned else A
     # Walking X as it is stored, A B is a gather and A^T B a scatter. The stored transpose swaps the two.
     if not X.varies and _scatters(node, X, turned, limits) != turned:
-        X, turned = Expr("transpose", X.shape[::-1], X.dtype, "{}^T", (X,), matrix=X.matrix), not turned
+        X, turned = transposed(X), not turned
     symbol = f"{label(A)} {{1}}" if not X.varies else "{}^T {}" if turned else "{} {}"
     if turned:
         return summed(products.scatter, X, B, shape=node.shape, symbol=symbol)

@@ -1,46 +1,21 @@
-"""Where blocks live. A block's address is a folder, a name and an index.
+"""The store of a run: a file for each block."""
 
-A folder is published whole or not at all, so one that exists is complete.
-"""
-
-import os
 import posixpath
 import threading
 import uuid
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from pathlib import PurePosixPath
-from typing import Protocol
 
-from matrixops import arrays, blocks
-from matrixops.blocks import Block
+from matrixops import arrays
 from matrixops.errors import DamagedBlock
-from matrixops.files import files_at, on_hdfs
-
-Write = Callable[[str, int, Block], None]
-
-STAGING = ".staging"
-MAPPED_BLOCKS = 128  # each map holds a file descriptor
-SYNCS = 16  # at once, so that the disk serves them with one flush
-
-
-class Store(Protocol):
-    def has(self, folder: str) -> bool: ...
-
-    def read(self, folder: str, name: str, index: int = 0) -> Block:
-        """A read-only block."""
-
-    def take(self, folder: str, name: str, index: int = 0) -> Block:
-        """A block to change in place. The caller is its last reader."""
-
-    def publish(self, folder: str) -> AbstractContextManager[Write]:
-        """Write blocks, from any thread. They appear together when the context ends without an error."""
-
-    def remove(self, folder: str) -> None:
-        """Remove a folder and those below it."""
+from matrixops.storage import blocks
+from matrixops.storage.blocks import Block
+from matrixops.storage.files import STAGING, Files
+from matrixops.storage.local import temporary_folder
+from matrixops.storage.paths import files_at
+from matrixops.storage.stores import MAPPED_BLOCKS, Store, Write
 
 
 def block_file(name: str, index: int) -> str:
@@ -52,7 +27,7 @@ def write_block(folder: str, name: str, index: int, block: Block) -> None:
         blocks.dump(block, file.write)
 
 
-class FileStore:
+class FileStore(Store):
     """Folders under `root`, on a disk or on HDFS. An absolute path or a URL names a folder elsewhere."""
 
     def __init__(self, root: str) -> None:
@@ -64,8 +39,12 @@ class FileStore:
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return FileStore, (self.root,)
 
+    @property
+    def files(self) -> Files:
+        return files_at(self.root)
+
     def path(self, folder: str) -> str:
-        return folder if on_hdfs(folder) else posixpath.join(self.root, folder)
+        return folder if "://" in folder else posixpath.join(self.root, folder)
 
     def has(self, folder: str) -> bool:
         return files_at(self.path(folder)).exists(self.path(folder))
@@ -77,7 +56,7 @@ class FileStore:
         path = f"{self.path(folder)}/{block_file(name, index)}"
         if (block := self._mapped.get(path)) is None:
             block = self._load(path)
-        if not on_hdfs(path):  # a block from HDFS is private memory, too dear to keep
+        if files_at(path).maps:  # any other block is private memory, too dear to keep
             with self._lock:
                 self._mapped[path] = block
                 self._mapped.move_to_end(path)
@@ -127,15 +106,11 @@ class FileStore:
 
     def sync(self, *folders: str) -> None:
         """Make published folders, and all below them, survive a power cut."""
-        if on_hdfs(self.root):  # there a closed file already does
-            return
-        paths = {self.root}
-        for folder in filter(self.has, folders):
-            for below, _, names in os.walk(self.path(folder)):
-                paths.update([below], (f"{below}/{name}" for name in names))
-            paths.update(self.path(str(parent)) for parent in PurePosixPath(folder).parents[:-1])
-        with ThreadPoolExecutor(SYNCS, "sync") as pool:
-            list(pool.map(files_at(self.root).sync, paths))
+        self.files.sync_all(self.root, list(folders))
+
+    def spill_folder(self) -> AbstractContextManager[str]:
+        """Beside the run if its files can be mapped, since that disk has room."""
+        return self.staging() if self.files.maps else temporary_folder()
 
     def remove(self, folder: str) -> None:
         path = self.path(folder)

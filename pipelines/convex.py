@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from matrixops.components import lengths, pseudo_inverse
+from matrixops.algorithms.folding import least_squares
+from matrixops.algorithms.kmeans import cluster_indicator, embeddings
+from matrixops.algorithms.scaling import lengths, pseudo_inverse
 from matrixops.expressions import Expr, maximum, sqrt, uniform
 from matrixops.ingest import Needs
-from matrixops.kmeans import cluster_indicator, embeddings
-from matrixops.serving.folding import least_squares
 from pipelines.fit import CLUSTERING_TOL, Fit, Iteration
 from pipelines.newcomers import blend
 from pipelines.rule import Factors, Rule, description, squared_error

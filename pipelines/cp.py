@@ -7,11 +7,11 @@ from functools import reduce
 
 import luigi
 
-from matrixops.components import lengths, pseudo_inverse, signs
+from matrixops.algorithms.hals import sweep
+from matrixops.algorithms.mttkrp import mttkrp
+from matrixops.algorithms.scaling import lengths, pseudo_inverse, signs
 from matrixops.expressions import Expr, maximum
-from matrixops.hals import sweep
 from matrixops.ingest import Needs
-from matrixops.mttkrp import mttkrp
 from pipelines.fit import Fit
 from pipelines.model import factor_names
 from pipelines.rule import Factors, Rule, description

@@ -9,19 +9,20 @@ from typing import Any, ClassVar
 
 import luigi
 
-from matrixops.checkpoints import Checkpoints, checkpoint
 from matrixops.errors import DamagedBlock, Refusal
-from matrixops.files import on_hdfs
-from matrixops.folder import RESULT, Identity
 from matrixops.phases import Limits
-from matrixops.state import State
+from matrixops.runs.checkpoints import Checkpoints, checkpoint
+from matrixops.runs.folder import RESULT
+from matrixops.runs.identity import Identity
+from matrixops.runs.state import State
+from matrixops.storage.paths import on_hdfs
 from matrixops.store import FileStore
 from pipelines.export import REPORT, is_half_replaced, topic_lines
 from pipelines.fitting import Fitting, Progress
 from pipelines.loading import answers, has_ids, read_summary, verify_result
 from pipelines.model import Model, Setup, check_range
 from pipelines.reading import ReadingOptions
-from tasks.jobs import TaskRunner
+from tasks.jobs import TaskSession
 from tasks.parameters import Location, Real, Text, Whole
 from tasks.root import RootTask
 from tasks.targets import target
@@ -56,7 +57,7 @@ class ModelTask(ReadingOptions, RootTask):
         path = self.data_path(self.data)
         return self.model().identity(path, self.reading())
 
-    def fitting(self, runner: TaskRunner, cut_for: int, tol: float) -> Fitting:
+    def fitting(self, runner: TaskSession, cut_for: int, tol: float) -> Fitting:
         limits = Limits(runner.memory, fused=self.plan == "fused")
         setup = Setup(self.data_path(self.data), self.reading(), limits, cut_for, tol)
         return Fitting(runner, self.model(), setup)
@@ -112,7 +113,7 @@ class Iteration(ModelTask):
             return has_ids(store, Checkpoints(store).verify(self.last_step()).modes)
         return True
 
-    def work(self, runner: TaskRunner, cut_for: int) -> None:
+    def work(self, runner: TaskSession, cut_for: int) -> None:
         with self.fitting(runner, cut_for, tol=0) as fitting, self.progress(fitting.solver.steps) as progress:
             fitting.advance(self.last_step(), progress)
 
@@ -144,7 +145,7 @@ class Fit(ModelTask):
             return False
         return not _damage(store, summary) and has_ids(store, summary["modes"])
 
-    def work(self, runner: TaskRunner, cut_for: int) -> None:
+    def work(self, runner: TaskSession, cut_for: int) -> None:
         store = FileStore(self.out)
         if (summary := read_summary(store)) and (damage := _damage(store, summary)):
             log.warning("%s Exporting it again.", damage)

@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
-from matrixops.checkpoints import Checkpoints, finishing, stage
 from matrixops.errors import Refusal
-from matrixops.scratch import ScratchStore
-from matrixops.state import State
+from matrixops.runs.checkpoints import Checkpoints, finishing, stage
+from matrixops.runs.state import State
+from matrixops.storage.scratch import ScratchStore
 from matrixops.store import FileStore
 from pipelines.export import describe, export
 from pipelines.model import Model, Setup
-from tasks.local import one_blas_thread
-from tasks.runner import DirectRunner
+from tasks.engines.local import one_blas_thread
+from tasks.engines.session import Session
 
 CHECKPOINT_SECONDS = 2.0
 CHECKPOINT_SHARE = 0.04  # of the time, at most: large factors are saved less often
@@ -28,7 +28,7 @@ class Fitting(ExitStack):
     Otherwise each job is stored and each step checkpointed. A runner with no folder keeps no checkpoints.
     """
 
-    def __init__(self, runner: DirectRunner, model: Model, setup: Setup) -> None:
+    def __init__(self, runner: Session, model: Model, setup: Setup) -> None:
         super().__init__()
         self.runner, self.model, self.setup = runner, model, setup
         self.checkpoints = Checkpoints(runner.store) if isinstance(runner.store, FileStore) else None
@@ -40,7 +40,7 @@ class Fitting(ExitStack):
         self.enter_context(one_blas_thread())
         if self.setup.limits.fused and not self.runner.cluster:
             self.scratch = self.enter_context(ScratchStore(self.runner.memory * 3 // 8, self.runner.store))
-            self.work = DirectRunner(self.scratch, self.runner.local, None, self.runner.costs)
+            self.work = Session(self.scratch, self.runner.local, None, self.runner.costs)
         self.due = time.monotonic() + CHECKPOINT_SECONDS
         return self
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import luigi
 
-from matrixops.errors import Refusal
-from matrixops.folder import BLOCKS, Identity, Source, option
+from matrixops.errors import Refusal, flag
 from matrixops.ingest import Needs, Reading, fingerprint, ids, ingest, input_modes, mode_names
 from matrixops.job import Runner
 from matrixops.matrix import Layout, Matrix
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.runs.identity import Identity, Input
 from matrixops.sgd.blocking import blocking_job
 from matrixops.sgd.paces import paces_job
 from matrixops.sgd.problem import Problem, bias_name
@@ -57,7 +58,7 @@ class FlexiFaCTModel(Model):
                 self.check_range(name, *bounds)
         for name in ("step", "coupled_weight"):
             if getattr(self, name) == 0:
-                raise Refusal(f"{option(name)} must be above 0.")
+                raise Refusal(f"{flag(name)} must be above 0.")
         if self.coupled is None and (self.coupled_columns or self.coupled_mode):
             raise Refusal("--coupled is missing. --coupled-columns and --coupled-mode describe that file.")
         self.simplex_by_factor()
@@ -78,7 +79,7 @@ class FlexiFaCTModel(Model):
             return super().identity(source, reading)
         identity = Model.identity(replace(self, coupled="given"), source, reading)
         path = self.coupled if isinstance(self.coupled, str) else "(in memory)"
-        side = Source.of(path, lambda: fingerprint(self.coupled, self._side_reading(reading)))
+        side = Input.of(path, lambda: fingerprint(self.coupled, self._side_reading(reading)))
         return replace(identity, sources=identity.sources | {"coupled": side})
 
     def _side_reading(self, reading: Reading) -> Reading:

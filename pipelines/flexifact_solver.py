@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from matrixops import arrays, blocks
+from matrixops import arrays
 from matrixops.errors import Failure
 from matrixops.expressions import Axis, stored
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
+from matrixops.runs.state import State
 from matrixops.sgd.control import Control
 from matrixops.sgd.factors import in_order, random_start, starting_blocks
 from matrixops.sgd.objective import Sums, evaluate
@@ -19,8 +20,8 @@ from matrixops.sgd.problem import Problem, bias_name
 from matrixops.sgd.projections import project_columns
 from matrixops.sgd.strata import rows_of
 from matrixops.sgd.subepoch import Moment, run_subepoch
-from matrixops.state import State, Stored
-from matrixops.store import Store
+from matrixops.storage import blocks
+from matrixops.storage.stores import Store, Stored
 from pipelines import given
 
 if TYPE_CHECKING:

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from matrixops import blocks
 from matrixops.errors import Refusal
 from matrixops.expressions import Axis, Expr
-from matrixops.files import files_at
-from matrixops.folder import RunFolder, Source, location
 from matrixops.ingest import ids, locate
 from matrixops.matrix import Matrix
-from matrixops.state import Stored
-from matrixops.store import Store
+from matrixops.runs.folder import RunFolder
+from matrixops.runs.identity import Input
+from matrixops.storage import blocks
+from matrixops.storage.paths import files_at, location
+from matrixops.storage.stores import Store, Stored
 from pipelines.loading import Fitted, load, read_array, read_summary, run_of
 
 log = logging.getLogger("factorflow")
@@ -35,7 +35,7 @@ class Wanted:
     optional: tuple[str, ...] = ()
 
 
-def source(init: str) -> Source:
+def source(init: str) -> Input:
     path = location(init)
 
     def fingerprint() -> str:
@@ -50,7 +50,7 @@ def source(init: str) -> Source:
                 digest.update(files.read(f"{path}/{name}"))
         return digest.hexdigest()
 
-    return Source.of(path, fingerprint)
+    return Input.of(path, fingerprint)
 
 
 def earlier_summary(init: str) -> dict[str, Any]:

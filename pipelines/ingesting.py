@@ -6,19 +6,19 @@ from dataclasses import replace
 
 import luigi
 
+from matrixops.budget import format_size
 from matrixops.errors import Refusal
-from matrixops.files import on_hdfs
-from matrixops.folder import Identity, Source
 from matrixops.ingest import Needs, fingerprint, ingest
 from matrixops.ingest.folders import INGESTED, Ingested
 from matrixops.ingest.source import check_rows, check_shape
 from matrixops.ingest.synthetic import KRONECKER_CELLS, KRONECKER_SHAPE, Recipe, generate
 from matrixops.matrix import MAX_SIZE, Layout, Matrix
-from matrixops.sizes import format_size
+from matrixops.runs.identity import Identity, Input
+from matrixops.storage.paths import on_hdfs
 from matrixops.store import FileStore
 from pipelines.model import check_range
 from pipelines.reading import ReadingOptions
-from tasks.jobs import TaskRunner
+from tasks.jobs import TaskSession
 from tasks.parameters import Location, Real, Text, Whole
 from tasks.root import RootTask
 from tasks.targets import target
@@ -52,10 +52,10 @@ class Ingest(ReadingOptions, BlocksTask):
 
     def identity(self) -> Identity:
         path, reading = self.data_path(self.data), self.reading()
-        source = Source.of(path, lambda: fingerprint(path, reading))
+        source = Input.of(path, lambda: fingerprint(path, reading))
         return Identity("Ingest", reading.settings, {"data": source})
 
-    def work(self, runner: TaskRunner, cut_for: int) -> None:
+    def work(self, runner: TaskSession, cut_for: int) -> None:
         needs = Needs("Ingest", absent="undecided", tensors=True)
         layout = Layout(cut_for, USUAL_RANK, "float64")
         ingest(runner, self.data_path(self.data), self.reading(), needs, layout, INGESTED)
@@ -86,7 +86,7 @@ class Generate(BlocksTask):
         settings = {name: getattr(main, name) for name in ("shape", "entries", "rank", "noise", "seed")}
         return Identity("Generate", settings | coupled | {"positions": self.positions}, {})
 
-    def work(self, runner: TaskRunner, cut_for: int) -> None:
+    def work(self, runner: TaskSession, cut_for: int) -> None:
         main, side = self.recipes()
         check_rows("--shape", main.shape[0], cut_for)
         if (need := 8 * main.rank * (sum(main.shape) + (self.coupled_size or 0))) > runner.memory:

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from matrixops.blocks import check_version
-from matrixops.checkpoints import Checkpoints
 from matrixops.errors import DamagedBlock, Refusal
-from matrixops.files import files_at, on_hdfs
-from matrixops.folder import RESULT, RunFolder, location
 from matrixops.ingest import ids
 from matrixops.matrix import Matrix
-from matrixops.store import FileStore, Store
+from matrixops.runs.checkpoints import Checkpoints
+from matrixops.runs.folder import RESULT, RunFolder
+from matrixops.storage.blocks import check_version
+from matrixops.storage.paths import files_at, location, on_hdfs
+from matrixops.storage.stores import Store
+from matrixops.store import FileStore
 
 SUMMARY = "summary.json"
 

@@ -6,13 +6,14 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from matrixops.errors import Refusal
-from matrixops.folder import BLOCKS, Identity, Source, option
+from matrixops.errors import Refusal, flag
 from matrixops.ingest import Needs, Reading, fingerprint, ingest
 from matrixops.job import Runner
 from matrixops.matrix import Layout, Matrix
 from matrixops.phases import Limits
-from matrixops.state import State
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.runs.identity import Identity, Input
+from matrixops.runs.state import State
 from pipelines import given
 
 DATA = f"{BLOCKS}/data"
@@ -56,7 +57,7 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """Its fields are the settings that define a run. A task has an option of the same name for each."""
+    """Its fields are the settings that define a run. A task has an flag of the same name for each."""
 
     rank: int
     seed: int = 0
@@ -79,7 +80,7 @@ class Model:
 
     def check_choice(self, name: str, *choices: str) -> None:
         if getattr(self, name) not in choices:
-            raise Refusal(f"{option(name)} is {' or '.join(choices)}, not {getattr(self, name)}.")
+            raise Refusal(f"{flag(name)} is {' or '.join(choices)}, not {getattr(self, name)}.")
 
     @property
     def name(self) -> str:
@@ -93,7 +94,7 @@ class Model:
     def identity(self, source: Any, reading: Reading) -> Identity:
         settings = asdict(self) | reading.settings
         path = source if isinstance(source, str) else "(in memory)"
-        sources = {"data": Source.of(path, lambda: fingerprint(source, reading))}
+        sources = {"data": Input.of(path, lambda: fingerprint(source, reading))}
         if self.is_given:  # files count by their contents, not their paths
             settings["init"], sources["init"] = "given", given.source(self.init)
         return Identity(self.name, settings, sources)
@@ -129,4 +130,4 @@ def check_scale(matrix: Matrix) -> None:
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
     if value is None or not (low <= value <= high and math.isfinite(value)):
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high:,}"
-        raise Refusal(f"{option(name)} must be {bounds}, not {value}.")
+        raise Refusal(f"{flag(name)} must be {bounds}, not {value}.")

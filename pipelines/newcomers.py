@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from matrixops import thin
+from matrixops.algorithms.folding import least_squares
 from matrixops.expressions import Expr, maximum, rewrite
 from matrixops.job import reference
-from matrixops.serving.folding import least_squares
+from matrixops.kernels import dense
 from pipelines.given import FLOOR
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def factor_and_basis(side: Expr, other: Expr) -> tuple[Expr, Expr] | None:
     """F and B such that F B^T = side other^T, if `side` is a factor F or F times a small matrix."""
-    if side.function == reference(thin.matmul) and side.args[0].kind == "input":
+    if side.function == reference(dense.matmul) and side.args[0].kind == "input":
         return side.args[0], other @ side.args[1].T
     return (side, other) if side.kind == "input" else None
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from matrixops import kernels
-from matrixops.components import lengths
+from matrixops.algorithms.hals import sweep
+from matrixops.algorithms.scaling import lengths
+from matrixops.algorithms.svd import nndsvd, randomized_svd
 from matrixops.errors import Refusal
 from matrixops.expressions import Expr, elementwise, maximum, summed, uniform
-from matrixops.hals import sweep
-from matrixops.svd import nndsvd, randomized_svd
+from matrixops.kernels import entrywise
 from pipelines.fit import Fit, Iteration
 from pipelines.rule import Factors, Rule, description, squared_error, typical
 from tasks.parameters import Real, Text, Whole
@@ -55,7 +55,7 @@ def hals(X: Expr, F: Expr, G: Expr, on_F: Penalty, on_G: Penalty, sweeps: int) -
 
 def divergence(X: Expr, F: Expr, G: Expr) -> Expr:
     """D(X || F G^T) = sum of x log(x / p) - x + p."""
-    logs = summed(kernels.add_x_log_y, X, X / (F @ G.T), shape=(1, 1), symbol="sum({} log {})")
+    logs = summed(entrywise.add_x_log_y, X, X / (F @ G.T), shape=(1, 1), symbol="sum({} log {})")
     return maximum(logs - description(X).total + (F.sum(0) * G.sum(0)).sum(), 0)
 
 

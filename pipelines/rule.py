@@ -7,17 +7,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from matrixops.components import heaviest_first
+from matrixops.algorithms.scaling import heaviest_first
 from matrixops.errors import Failure, Refusal
 from matrixops.expressions import Axis, Expr, Shape, data, lift, maximum, sqrt, stored, uniform
-from matrixops.folder import BLOCKS
 from matrixops.ingest import ids
-from matrixops.iteration import OBJECTIVE, plan_iteration
 from matrixops.job import Runner
+from matrixops.loop import OBJECTIVE, plan_iteration
 from matrixops.matrix import Matrix
 from matrixops.planner import plan
-from matrixops.state import State, Stored
-from matrixops.store import Store
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.runs.state import State
+from matrixops.storage.stores import Store, Stored
 from pipelines import given
 from pipelines.model import DATA, Model, Setup, Solver
 from pipelines.newcomers import fit_newcomers

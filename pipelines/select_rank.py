@@ -9,15 +9,17 @@ from typing import Any
 import luigi
 from luigi.task_register import Register, TaskClassException
 
-from matrixops import blocks
-from matrixops.errors import Refusal
-from matrixops.files import on_hdfs
-from matrixops.folder import BLOCKS, RESULT, Identity, option
-from matrixops.holdout import SHARE, Split, too_small
+from matrixops.errors import Refusal, flag
 from matrixops.ingest import Reading, ingest
 from matrixops.ingest.folders import INGESTED, Ingested
 from matrixops.matrix import Layout, Matrix
-from matrixops.serving.scoring import Side
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.runs.folder import RESULT
+from matrixops.runs.identity import Identity
+from matrixops.scoring.cells import Side
+from matrixops.scoring.holdout import SHARE, Split, too_small
+from matrixops.storage import blocks
+from matrixops.storage.paths import on_hdfs
 from matrixops.store import FileStore
 from pipelines.convex import ConvexNMF
 from pipelines.cp import product
@@ -32,7 +34,7 @@ from pipelines.nmf import NMFOptions
 from pipelines.reading import ReadingOptions
 from pipelines.serving.trained import Run, Trained
 from pipelines.tri import TriFactorizationOptions
-from tasks.jobs import TaskRunner
+from tasks.jobs import TaskSession
 from tasks.parameters import Location, Real, Text, Whole
 from tasks.root import RootTask
 from tasks.targets import target
@@ -50,7 +52,7 @@ def suggestion(errors: dict[int, float]) -> int:
     return min(rank for rank, error in errors.items() if error <= best + SLACK * min(best, abs(1 - best)))
 
 
-def _approximation(runner: TaskRunner, trained: Trained) -> tuple[list[Side], float]:
+def _approximation(runner: TaskSession, trained: Trained) -> tuple[list[Side], float]:
     """As stored sides, and its squared norm."""
     sides = trained.form.sides()
     grams = (wide.T @ wide for wide in (side.astype("float64") for side in sides))
@@ -77,7 +79,7 @@ class SelectRank(NMFOptions, TriFactorizationOptions, FlexiFaCTOptions, ReadingO
     def fits(self) -> dict[int, Fit]:
         """An ordinary task for each rank, with a run folder of its own."""
         kind, options = self._kind(), self._options()
-        if misplaced := [option(name) for name in options if name not in kind.get_param_names(True)]:
+        if misplaced := [flag(name) for name in options if name not in kind.get_param_names(True)]:
             raise Refusal(
                 f"{self.task} has no {' or '.join(misplaced)}. Leave it out, or choose another --task."
             )
@@ -144,7 +146,7 @@ class SelectRank(NMFOptions, TriFactorizationOptions, FlexiFaCTOptions, ReadingO
         summary = read_summary(store)
         return bool(summary and self._request().items() <= summary.items() and not is_half_replaced(store))
 
-    def work(self, runner: TaskRunner, cut_for: int) -> None:
+    def work(self, runner: TaskSession, cut_for: int) -> None:
         store, matrix, scores = FileStore(self.out), self._ingest(runner, cut_for), []
         for number, (rank, fit) in enumerate(self.fits.items()):
             self.show(f"rank {rank}, fit {number + 1} of {len(self.fits)}", number / len(self.fits))
@@ -163,7 +165,7 @@ class SelectRank(NMFOptions, TriFactorizationOptions, FlexiFaCTOptions, ReadingO
                 file.write(rank_report(summary).encode())
             publish(store, staged, summary)
 
-    def _ingest(self, runner: TaskRunner, cut_for: int) -> Matrix:
+    def _ingest(self, runner: TaskSession, cut_for: int) -> Matrix:
         model = self.fits[max(self.fits)].model()
         needs, layout = replace(model.needs, model=model.name), Layout(cut_for, model.rank, model.dtype)
         matrix = ingest(

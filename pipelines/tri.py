@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from matrixops.components import lengths
+from matrixops.algorithms.kmeans import cluster_indicator, embeddings
+from matrixops.algorithms.scaling import lengths
 from matrixops.expressions import Expr, Shape, maximum, sqrt, uniform
-from matrixops.kmeans import cluster_indicator, embeddings
 from pipelines.fit import CLUSTERING_TOL, Fit, Iteration
 from pipelines.model import MAX_RANK
 from pipelines.rule import Factors, Rule, description

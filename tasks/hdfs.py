@@ -9,7 +9,7 @@ from luigi.contrib.hdfs.target import HdfsTarget
 from luigi.format import FileWrapper, get_default_format
 from luigi.target import AtomicLocalFile, FileAlreadyExists, FileSystem, MissingParentDirectory
 
-from matrixops.hdfs import connect
+from matrixops.storage.hdfs import connect
 
 
 class NativeHdfs(FileSystem):

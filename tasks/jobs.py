@@ -22,9 +22,8 @@ from matrixops.errors import Failure, explain
 from matrixops.job import Job
 from matrixops.store import FileStore
 from tasks.display import Display
-from tasks.engine import Monitor
+from tasks.engines.session import Monitor, Session
 from tasks.processes import settle_fork
-from tasks.runner import DirectRunner
 from tasks.targets import target
 
 WINDOW = 64  # jobs scheduled at once; Luigi scans all pending tasks to pick each next one
@@ -51,7 +50,7 @@ class JobTask(luigi.Task, Monitor):
     folder = luigi.Parameter()
 
     job: Job
-    runner: DirectRunner
+    runner: Session
     upstream: list["JobTask"]
     tell: Tell
 
@@ -109,7 +108,7 @@ def _from_forks(hear: Tell) -> Iterator[Tell]:
 
 
 @dataclass
-class TaskRunner(DirectRunner):
+class TaskSession(Session):
     """Runs jobs as Luigi tasks."""
 
     store: FileStore
@@ -155,7 +154,7 @@ class TaskRunner(DirectRunner):
         # Not through Luigi's instance cache, which would keep every task of a long fit.
         task = type.__call__(task_class(job.kind), computes=job.label, folder=self.store.path(job.folder))
         task.job, task.tell = job, tell
-        task.runner = DirectRunner(self.store, self.local, self.cluster)
+        task.runner = Session(self.store, self.local, self.cluster)
         task.upstream = [
             earlier[folder] for folder in dict.fromkeys(job.inputs.values()) if folder in earlier
         ]

@@ -5,7 +5,8 @@ from typing import Any
 import luigi
 from luigi.cmdline_parser import CmdlineParser
 
-from matrixops.folder import location, option
+from matrixops.errors import flag
+from matrixops.storage.paths import location
 
 
 class _Number:
@@ -13,7 +14,7 @@ class _Number:
 
     def __set_name__(self, owner: type, name: str) -> None:
         super().__set_name__(owner, name)  # type: ignore[misc]
-        self.option = option(name)
+        self.option = flag(name)
 
     def parse(self, text: str) -> Any:
         try:

@@ -1,11 +1,13 @@
 """A task that owns the run folder named by --out."""
 
-from matrixops.checkpoints import Checkpoints
 from matrixops.errors import Failure
-from matrixops.folder import BLOCKS, Identity, RunFolder, check_location, location
+from matrixops.runs.checkpoints import BLOCKS, Checkpoints
+from matrixops.runs.folder import RunFolder
+from matrixops.runs.identity import Identity
+from matrixops.storage.paths import check_location, location
 from matrixops.store import FileStore
-from tasks.command import CommandTask, displayed
-from tasks.jobs import TaskRunner
+from tasks.base import CommandTask, displayed
+from tasks.jobs import TaskSession
 
 
 class RootTask(CommandTask):
@@ -18,7 +20,7 @@ class RootTask(CommandTask):
     def is_done(self, store: FileStore) -> bool:
         raise NotImplementedError
 
-    def work(self, runner: TaskRunner, cut_for: int) -> None:
+    def work(self, runner: TaskSession, cut_for: int) -> None:
         """Continue the run. `cut_for` is the memory budget that it began with, which fixes its blocks."""
         raise NotImplementedError
 
@@ -39,7 +41,7 @@ class RootTask(CommandTask):
         with folder.claim(identity, runner.memory) as cut_for:
             folder.repairing(lambda: self._continue(folder, runner, cut_for), self.identity)
 
-    def _continue(self, folder: RunFolder, runner: TaskRunner, cut_for: int) -> None:
+    def _continue(self, folder: RunFolder, runner: TaskSession, cut_for: int) -> None:
         checkpoints, is_done = Checkpoints(folder.store), self.is_done(folder.store)
         if is_done and folder.is_tidy:
             return

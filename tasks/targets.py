@@ -2,7 +2,7 @@
 
 import luigi
 
-from matrixops.files import on_hdfs
+from matrixops.storage.paths import on_hdfs
 
 
 def target(path: str) -> luigi.Target:

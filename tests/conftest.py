@@ -10,9 +10,9 @@ import pytest
 from scipy import sparse
 
 import pipelines
-from matrixops.scratch import ScratchStore
-from tasks.local import LocalEngine
-from tasks.runner import DirectRunner
+from matrixops.storage.scratch import ScratchStore
+from tasks.engines.local import LocalEngine
+from tasks.engines.session import Session
 
 
 def unavailable(reason):
@@ -36,7 +36,7 @@ def data():
 @pytest.fixture
 def runner():
     with ScratchStore(2**28) as store:
-        yield DirectRunner(store, LocalEngine(threads=2, memory=2**30))
+        yield Session(store, LocalEngine(threads=2, memory=2**30))
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def command(tmp_path):
 @pytest.fixture
 def hdfs():
     """The URL of a folder that does not exist yet."""
-    from matrixops.hdfs import connect
+    from matrixops.storage.hdfs import connect
 
     url = f"hdfs:///tests/{os.urandom(6).hex()}"
     yield url

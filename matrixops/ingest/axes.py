@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from matrixops import blocks
 from matrixops.errors import Refusal
 from matrixops.matrix import Matrix
-from matrixops.store import Store, Write
+from matrixops.storage import blocks
+from matrixops.storage.stores import Store, Write
 
 Policy = Literal["extend", "drop"]
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from matrixops import blocks
-from matrixops.files import files_at
 from matrixops.ingest.folders import INGESTED, is_ingested
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers import arrays, as_array, is_frame, path_of, paths
+from matrixops.storage import blocks
+from matrixops.storage.paths import files_at
 
 PIECE = 2**22
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from matrixops.blocks import Block
-from matrixops.files import on_hdfs
 from matrixops.ingest import rows
 from matrixops.ingest.weighting import Weighting
 from matrixops.job import Context, Job, reference
 from matrixops.matrix import Layout, Matrix
-from matrixops.store import FileStore, Store
+from matrixops.storage.blocks import Block
+from matrixops.storage.paths import files_at
+from matrixops.storage.stores import Store
+from matrixops.store import FileStore
 
 Cuts = tuple[tuple[int, ...], ...]
 
@@ -50,7 +51,7 @@ def finish_job(
         inputs=({} if root else {"X": sorted_in}) | ({"weights": weighting[1]} if weighting else {}),
         arguments=arguments,
         peak=layout.memory // 4,
-        on_driver=bool(root) and not on_hdfs(root),
+        on_driver=bool(root) and not files_at(root).reaches_cluster,
     )
 
 

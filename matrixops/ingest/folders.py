@@ -1,21 +1,21 @@
 """The folders that Ingest and Generate write, as inputs."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from matrixops.files import files_at, on_hdfs
-from matrixops.folder import BLOCKS
 from matrixops.ingest import axes, rows
 from matrixops.ingest.finishing import Cuts, cuts_for, describe, finish_job
 from matrixops.ingest.options import Needs
 from matrixops.ingest.source import Chunk, Source
 from matrixops.job import Runner, reference
 from matrixops.matrix import Layout, Matrix
-from matrixops.store import FileStore, Store
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.storage.paths import files_at, location
+from matrixops.storage.stores import Store
+from matrixops.store import FileStore
 
 INGESTED = f"{BLOCKS}/ingested"  # the `folder` of those tasks, below their --out
 
@@ -31,7 +31,7 @@ class Ingested:
 
     @classmethod
     def open(cls, path: str) -> "Ingested":
-        store = FileStore(path if on_hdfs(path) else os.path.abspath(path))
+        store = FileStore(location(path))
         return cls(store, replace(Matrix.open(store, f"{INGESTED}/matrix"), folder=f"{INGESTED}/blocks"))
 
     def source(self) -> Source:
@@ -86,16 +86,14 @@ class Ingested:
         return small_enough and len(own) - 1 <= 2 * (len(wanted[0]) - 1)
 
     def _link(self, store: Store, folder: str) -> bool:
-        if not isinstance(store, FileStore) or on_hdfs(store.root) or on_hdfs(self.store.root):
+        if not isinstance(store, FileStore) or not (store.files.maps and self.store.files.maps):
             return False
         for index in range(len(self.matrix.cuts[0]) - 1):
             self.store.read(self.matrix.folder, "X", index)  # checks it, so that no damage is passed on
         with store.staging() as staged:
-            try:
-                for name in self.store.names(self.matrix.folder):
-                    os.link(self.store.path(f"{self.matrix.folder}/{name}"), f"{staged}/{name}")
-            except OSError:  # another disk, or one without hard links
-                return False
+            for name in self.store.names(self.matrix.folder):
+                if not store.files.link(self.store.path(f"{self.matrix.folder}/{name}"), f"{staged}/{name}"):
+                    return False
             store.commit(staged, folder)
         return True
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from matrixops import blocks
-from matrixops.blocks import Block
 from matrixops.errors import Refusal
 from matrixops.ingest.axes import Axis, Policy, align, write_axis
 from matrixops.ingest.labels import merge_integers, merge_strings
 from matrixops.ingest.parsing import SAMPLES, labels_as_strings
 from matrixops.ingest.source import Source, check_rows, check_shape, log
-from matrixops.store import Store, Write
+from matrixops.storage import blocks
+from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Store, Write
 
 Known = Mapping[int, tuple[np.ndarray, Policy]]
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from matrixops import blocks
 from matrixops.arrow import to_arrow
-from matrixops.blocks import Block
 from matrixops.errors import Refusal
-from matrixops.files import on_hdfs
 from matrixops.ingest import rows
 from matrixops.ingest.source import Chunk, Source
 from matrixops.job import Context, Job, Runner, reference, resolve
-from matrixops.store import Write
+from matrixops.storage import blocks
+from matrixops.storage.blocks import Block
+from matrixops.storage.paths import files_at
+from matrixops.storage.stores import Write
 
 SAMPLES = 64  # cells of each chunk, from which the sort's buckets are drawn
 
@@ -25,7 +25,7 @@ def parse(runner: Runner, source: Source, folder: str) -> list[dict[str, Any]]:
     if not source.chunks:
         arguments = {"reader": source.reader, "setup": source.setup, "parts": source.parts, "size": size}
         job = Job("Parse", "the input", folder, reference(parse_part), len(source.parts), arguments=arguments)
-        runner.run([replace(job, peak=8 * size, on_driver=not on_hdfs(source.name))])
+        runner.run([replace(job, peak=8 * size, on_driver=not files_at(source.name).reaches_cluster)])
     elif not runner.store.has(folder):
         with runner.store.publish(folder) as write:
             _keep(write, 0, source.chunks(2 * size))

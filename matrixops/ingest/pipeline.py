@@ -1,16 +1,14 @@
 """From an input to a published matrix: parse, index, sort, block."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from matrixops import blocks
 from matrixops.errors import DamagedBlock, Refusal
-from matrixops.files import on_hdfs
 from matrixops.ingest.axes import read_axis
 from matrixops.ingest.finishing import cuts_for, describe, finish_job
 from matrixops.ingest.folders import INGESTED, Ingested, is_ingested, worth_dense
@@ -23,8 +21,10 @@ from matrixops.ingest.source import Source, check_rows, check_shape, log
 from matrixops.ingest.weighting import Weighting, weighting_of
 from matrixops.job import Runner
 from matrixops.matrix import Layout, Matrix
-from matrixops.scratch import ScratchStore
-from matrixops.store import Store, Write
+from matrixops.storage import blocks
+from matrixops.storage.paths import files_at
+from matrixops.storage.scratch import ScratchStore
+from matrixops.storage.stores import Store, Write
 
 MEANINGS = ("columns", "format", "index", "variable")  # the options that say more than how a file is spelt
 LARGEST = 1e150  # so that a sum of squares stays finite
@@ -40,12 +40,14 @@ def ingest(
     known: Known | None = None,
     weighting: Weighting | None = None,
     base: int | None = None,
+    confirm: Callable[[], None] = lambda: None,
 ) -> Matrix:
     """Block `source`, a path or data in memory, below `folder`. Done once `folder`/matrix exists.
 
     `known` maps a mode of the result to the ids that it must start with, and to what becomes of other ids:
     "extend" appends them, and "drop" drops their entries. `weighting`, from weighting_of(), is used instead
     of one learned from this data, and `base` where the format leaves open whether positions count from 0.
+    `confirm` is called once the source is read, and refuses one that has changed meanwhile.
     """
     store = runner.store
     if not store.has(f"{folder}/matrix"):
@@ -55,6 +57,7 @@ def ingest(
         try:
             opened = open_source(source, reading, base=base)
             matrix = Ingestion(opened, reading, needs, layout, folder, known or {}, weighting).run(runner)
+            confirm()
         except Refusal:
             store.remove(folder)  # the next attempt will have other data or other options
             raise
@@ -172,7 +175,7 @@ class Ingestion:
     @contextmanager
     def _worker(self, runner: Runner) -> Iterator[Runner]:
         """Data that fits goes through the same jobs in memory, with no files between them."""
-        remote = self.source.parts and on_hdfs(self.source.name)
+        remote = self.source.parts and files_at(self.source.name).reaches_cluster
         if remote or self.source.entries * (8 + 4 * len(self.source.shape)) > runner.memory // 2:
             yield runner
         else:

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from matrixops import arrays
-from matrixops.blocks import Block
+from matrixops.storage.blocks import Block
 
 
 def entries(indices: Sequence[np.ndarray], values: np.ndarray) -> Block:

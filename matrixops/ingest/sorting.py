@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from matrixops import blocks
-from matrixops.blocks import Block
 from matrixops.ingest import rows
 from matrixops.ingest.indexing import Plan, bucket_entries
 from matrixops.job import Context, Job, reference
+from matrixops.storage import blocks
+from matrixops.storage.blocks import Block
 
 BYTES_PER_ENTRY = 64  # at the height of a sort
 
@@ -58,7 +58,7 @@ def _take_chunk(context: Context, number: int) -> Block:
     chunk = _plan(context).chunks[number]
     address: Any = (context.job.inputs["parsed"], f"chunk-{chunk['part']}", chunk["index"])
     block = context.store.read(*address)
-    context.discard(*address)
+    context.store.discard(*address)
     return block
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from matrixops.blocks import Block
+from matrixops.budget import format_size
 from matrixops.errors import Refusal
 from matrixops.ingest.axes import Axis
 from matrixops.matrix import MAX_SIZE
-from matrixops.sizes import format_size
+from matrixops.storage.blocks import Block
 
 log = logging.getLogger("factorflow")
 

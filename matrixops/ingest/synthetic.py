@@ -7,11 +7,11 @@ from functools import reduce
 
 import numpy as np
 
-from matrixops.blocks import Block
 from matrixops.ingest import rows
 from matrixops.ingest.finishing import describe, measure, summarize
 from matrixops.job import Context, Job, Runner, reference
 from matrixops.matrix import Layout, Matrix
+from matrixops.storage.blocks import Block
 
 STRIP_ENTRIES = 2**16
 

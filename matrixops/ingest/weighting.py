@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from matrixops.blocks import Block
 from matrixops.ingest import rows
 from matrixops.matrix import Matrix
-from matrixops.store import Store
+from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Store
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from matrixops.arrays import frozen
-from matrixops.blocks import Block
 from matrixops.job import Context, Job, reference
+from matrixops.kernels.compiling import kernel
+from matrixops.kernels.vectors import Lanes, lanes
 from matrixops.matrix import Matrix
 from matrixops.sgd.problem import Part, Problem, entry_bytes
 from matrixops.sgd.strata import Cell, cell_number, scramble, turn
-from matrixops.vectors import Lanes, kernel, lanes
+from matrixops.storage.blocks import Block
 
 # Entries are shuffled within runs of this many. A run's rows of the first mode then stay in cache.
 RUN = 2**14

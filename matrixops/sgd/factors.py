@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from matrixops import arrays
-from matrixops.blocks import Block
 from matrixops.job import Context, Job, Runner, reference
 from matrixops.sgd.problem import Problem, bias_name, pace_name
 from matrixops.sgd.projections import constrain
 from matrixops.sgd.strata import rows_of
-from matrixops.state import Stored
+from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Stored
 
 MATRIX_START = 0.1  # of a factor's unit: rows with few entries never lose the noise that they start with
 TENSOR_START = 0.7  # zero attracts the components of a tensor

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from matrixops.vectors import Lanes, load, maximum, prefetch, store, total, zero
+from matrixops.kernels.vectors import Lanes, load, maximum, prefetch, store, total, zero
 
 PACE, BIAS_PACE, BIAS_SHARE, COUNT = range(4)  # the columns of a block of paces
 AHEAD = np.uint64(12)

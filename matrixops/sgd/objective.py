@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from matrixops.arrays import frozen
-from matrixops.blocks import Block
 from matrixops.job import Context, Job, Runner, reference
+from matrixops.kernels.vectors import lanes
 from matrixops.sgd.blocking import cell_in
 from matrixops.sgd.kernels import COUNT, squared_errors
 from matrixops.sgd.problem import Part, Problem, bias_name, pace_name
-from matrixops.state import Stored
-from matrixops.vectors import lanes
+from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Stored
 
 SUMS = "sums"
 CHUNK = 2**17  # numbers at a time, where they are widened to float64

@@ -9,12 +9,12 @@ from itertools import groupby
 
 import numpy as np
 
-from matrixops.blocks import Block
 from matrixops.job import Context, Job, reference
 from matrixops.sgd.blocking import cell_in
 from matrixops.sgd.kernels import BIAS_PACE, BIAS_SHARE, COUNT, PACE
 from matrixops.sgd.problem import PACES, Problem, pace_name
 from matrixops.sgd.strata import cell_at, rows_of
+from matrixops.storage.blocks import Block
 
 # A row's step halves at this many entries for each component, and an offset's at this many entries.
 CROWD = 64

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from matrixops import blocks
-from matrixops.folder import BLOCKS
 from matrixops.job import Context
+from matrixops.runs.checkpoints import BLOCKS
 from matrixops.sgd import strata
-from matrixops.store import Store
+from matrixops.storage import blocks
+from matrixops.storage.stores import Store
 
 FOLDER = f"{BLOCKS}/strata"
 PROBLEM = f"{FOLDER}/problem"

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from matrixops.blocks import Block
 from matrixops.job import Context, Job, Runner, reference
 from matrixops.sgd.kernels import rows_onto_simplex, simplex_shift
 from matrixops.sgd.problem import Problem
-from matrixops.state import Stored
+from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Stored
 
 
 def constrain(problem: Problem, name: str, block: np.ndarray) -> None:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from matrixops import arrays
-from matrixops.blocks import Block
 from matrixops.job import Context, Job, Runner, reference
+from matrixops.kernels.vectors import lanes
 from matrixops.sgd import kernels
 from matrixops.sgd.blocking import RUN, Entries, read_cell
 from matrixops.sgd.objective import SUMS, Sums, Weights, cell_error, chunks, gram, model_of, penalty
 from matrixops.sgd.problem import Part, Problem, pace_name
 from matrixops.sgd.projections import constrain
-from matrixops.state import Stored
-from matrixops.vectors import lanes
+from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Stored
 
 Array = np.ndarray
 

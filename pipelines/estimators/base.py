@@ -14,20 +14,21 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state, check_scalar
 
+from matrixops.budget import parse_size
 from matrixops.errors import DamagedBlock, Refusal
-from matrixops.files import files_at
-from matrixops.folder import RunFolder, check_location, location
 from matrixops.ingest import Reading
 from matrixops.phases import Limits
-from matrixops.scratch import ScratchStore
-from matrixops.sizes import parse_size
-from matrixops.store import FileStore, Store
+from matrixops.runs.folder import RunFolder
+from matrixops.storage.paths import check_location, files_at, location
+from matrixops.storage.scratch import ScratchStore
+from matrixops.storage.stores import Store
+from matrixops.store import FileStore
 from pipelines.fitting import Fitting
 from pipelines.loading import answers, load, read_ids, read_summary, verify_result
 from pipelines.model import Model, Setup, check_range
 from pipelines.serving.trained import Trained, mode_ids
-from tasks.local import LocalEngine
-from tasks.runner import DirectRunner
+from tasks.engines.local import LocalEngine
+from tasks.engines.session import Session
 
 # The options that scikit-learn has its own names for.
 RENAMED = {
@@ -79,7 +80,7 @@ class Estimator(BaseEstimator):
     def _engine(self) -> LocalEngine:
         return LocalEngine.within(plain(self.threads), parse_size(str(self.memory)))
 
-    def _run(self, runner: DirectRunner, model: Model, source: Any, reading: Reading, cut_for: int) -> Result:
+    def _run(self, runner: Session, model: Model, source: Any, reading: Reading, cut_for: int) -> Result:
         setup = Setup(source, reading, Limits(runner.memory), cut_for, float(self.tol))
         with Fitting(runner, model, setup) as fitting:
             state, summary = fitting.finish(fitting.advance(int(self.max_iter) * fitting.solver.steps))
@@ -90,12 +91,12 @@ class Estimator(BaseEstimator):
         if model.is_given and not files_at(path := location(model.init)).exists(path):
             raise Refusal(f"--init is {', '.join(model.starts)} or a folder that exists, not {model.init}.")
         with ScratchStore(engine.memory // 2) as store:
-            result = self._run(DirectRunner(store, engine), model, source, reading, engine.memory)
+            result = self._run(Session(store, engine), model, source, reading, engine.memory)
             self._keep(store, model, *result)
 
     def _fit_in_folder(self, engine: LocalEngine, model: Model, source: Any, reading: Reading) -> None:
         folder = RunFolder(check_location("out", location(self.out)))
-        runner = DirectRunner(folder.store, engine)
+        runner = Session(folder.store, engine)
         with folder.claim(model.identity(source, reading), engine.memory) as cut_for:
             folder.repairing(
                 lambda: self._result(folder.store) or self._run(runner, model, source, reading, cut_for)
@@ -120,11 +121,11 @@ class Estimator(BaseEstimator):
         self.history_, self.relative_error_ = summary["history"], summary["relative_error"]
 
     @contextmanager
-    def _scratch(self) -> Iterator[DirectRunner]:
+    def _scratch(self) -> Iterator[Session]:
         with self._in_python_terms():
             engine = self._engine()
             with ScratchStore(engine.memory // 2) as store:
-                yield DirectRunner(store, engine)
+                yield Session(store, engine)
 
     @contextmanager
     def _in_python_terms(self) -> Iterator[None]:

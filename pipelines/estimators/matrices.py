@@ -16,7 +16,7 @@ from pipelines.export.tables import clusters
 from pipelines.fit import CLUSTERING_TOL, TOL
 from pipelines.nmf import NMFModel
 from pipelines.tri import TriFactorizationModel
-from tasks.local import DEFAULT_MEMORY
+from tasks.engines.local import DEFAULT_MEMORY
 
 
 class MatrixEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):

@@ -11,12 +11,12 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import check_consistent_length, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
-from matrixops.blocks import Block
 from matrixops.errors import Refusal
 from matrixops.ingest import Reading, id_batches, input_modes, mode_names, rows
 from matrixops.ingest.readers import as_array, is_frame, path_of
-from matrixops.serving.scoring import score_job
-from matrixops.store import Store
+from matrixops.scoring.cells import score_job
+from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Store
 from pipelines import flexifact
 from pipelines.cp import CPModel
 from pipelines.estimators.base import Estimator, check_unmasked, plain
@@ -24,7 +24,7 @@ from pipelines.fit import TOL
 from pipelines.model import Model
 from pipelines.serving.cells import CELLS, Cells, cell_reading
 from pipelines.serving.recommend import Ranking
-from tasks.local import DEFAULT_MEMORY
+from tasks.engines.local import DEFAULT_MEMORY
 
 
 class UnknownIdWarning(UserWarning):

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from matrixops.blocks import VERSION
 from matrixops.matrix import Matrix
-from matrixops.state import State
-from matrixops.store import FileStore, Store
+from matrixops.runs.state import State
+from matrixops.storage.blocks import VERSION
+from matrixops.storage.stores import Store
+from matrixops.store import FileStore
 from pipelines.export.components import survey, topic_lines, topics
 from pipelines.export.factors import open_factors, write_npy
 from pipelines.export.replacing import durable, inventory, is_half_replaced, replace_result

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from matrixops.arrays import frozen
-from matrixops.vectors import kernel
+from matrixops.kernels.compiling import kernel
 from pipelines.export.factors import Factor, Mode
 
 TOP = 20

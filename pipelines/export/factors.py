@@ -10,8 +10,8 @@ import xxhash
 from matrixops.ingest import mode_names
 from matrixops.ingest.axes import axis_of
 from matrixops.matrix import Matrix
-from matrixops.state import State, Stored
-from matrixops.store import Store
+from matrixops.runs.state import State
+from matrixops.storage.stores import Store, Stored
 from pipelines.export.replacing import durable
 
 CHUNK_VALUES = 2**20

@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from matrixops.folder import option
+from matrixops.errors import flag
 
 # The browser itself then refuses scripts and the network, whatever a name in the data says.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -54,7 +54,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], style: str = "
 
 
 def settings_section(settings: Mapping[str, Any]) -> str:
-    rows = [(option(name), _shown(value)) for name, value in settings.items() if value]
+    rows = [(flag(name), _shown(value)) for name, value in settings.items() if value]
     return section("Settings", "Those left out are unset or 0.", table(("Option", "Value"), rows, "settings"))
 
 

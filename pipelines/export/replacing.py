@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 import xxhash
 
-from matrixops.files import files_at, on_hdfs
-from matrixops.folder import RESULT
+from matrixops.runs.folder import RESULT
+from matrixops.storage.paths import files_at, on_hdfs
 from matrixops.store import FileStore
 from pipelines.loading import SUMMARY
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from matrixops.sizes import format_size
+from matrixops.budget import format_size
 from pipelines.export import plots
 from pipelines.export.components import Survey, by_mode
 from pipelines.export.factors import Factor

@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from matrixops import blocks
 from matrixops.errors import Refusal
-from matrixops.folder import BLOCKS
 from matrixops.ingest import Reading, locate
 from matrixops.ingest.preview import Ids
-from matrixops.store import Store, Write
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.storage import blocks
+from matrixops.storage.stores import Store, Write
 
 CELLS = f"{BLOCKS}/cells"
 

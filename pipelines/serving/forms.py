@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from matrixops.algorithms.folding import least_divergence, least_observed_squares, least_squares
 from matrixops.errors import Refusal
 from matrixops.expressions import Expr, rowwise
-from matrixops.serving.folding import least_divergence, least_observed_squares, least_squares
-from matrixops.serving.scoring import with_offsets
+from matrixops.scoring.cells import with_offsets
 from matrixops.sgd.problem import bias_name
 from pipelines.convex import ConvexNMFModel
 from pipelines.cp import CPModel

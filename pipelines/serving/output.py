@@ -9,15 +9,17 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from matrixops import blocks
 from matrixops.arrow import to_arrow
-from matrixops.errors import DamagedBlock, Refusal
-from matrixops.files import files_at
-from matrixops.folder import BLOCKS, LOCK, Identity, RunFolder, option
+from matrixops.errors import DamagedBlock, Refusal, flag
 from matrixops.ingest import Reading, fingerprint
 from matrixops.ingest.readers.paths import extension
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.runs.folder import LOCK, RunFolder
+from matrixops.runs.identity import Identity
 from matrixops.spreadsheets import as_text
-from matrixops.store import STAGING
+from matrixops.storage import blocks
+from matrixops.storage.files import STAGING
+from matrixops.storage.paths import files_at
 from pipelines.export.replacing import durable
 
 log = logging.getLogger("factorflow")
@@ -54,7 +56,7 @@ class Output:
         """Be the only writer. Work that was left for another request, or for a deleted file, is dropped."""
         for name, source in identity.sources.items():
             if source.fingerprint is None:
-                raise Refusal(f"{option(name)} {source.path} does not exist.")
+                raise Refusal(f"{flag(name)} {source.path} does not exist.")
         self.files.mkdir(self.folder.path)
         with self.files.lock(
             self.store.path(LOCK), lambda: log.info("Waiting for the other run on %s", self.path)

@@ -10,15 +10,15 @@ import numpy as np
 
 from matrixops.arrow import to_arrow
 from matrixops.errors import Refusal
-from matrixops.folder import BLOCKS
 from matrixops.ingest import Reading, id_batches, locate, mode_names
 from matrixops.ingest.readers import open_source
-from matrixops.serving.scoring import score_job
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.scoring.cells import score_job
 from pipelines.serving.cells import CELLS, Cells, cell_reading
 from pipelines.serving.output import Output
 from pipelines.serving.task import ServingTask, Table
 from pipelines.serving.trained import Run, headings_of
-from tasks.jobs import TaskRunner
+from tasks.jobs import TaskSession
 
 log = logging.getLogger("factorflow")
 
@@ -28,7 +28,7 @@ SCORES = f"{BLOCKS}/scores"
 class Predict(ServingTask):
     """Write the ids on each line of --data, in order, with --model's prediction."""
 
-    def table(self, runner: TaskRunner, run: Run, output: Output) -> Table:
+    def table(self, runner: TaskSession, run: Run, output: Output) -> Table:
         trained, modes = run.trained, mode_names(run.trained.matrix)
         sides = trained.form.sides()
         if self.format == "table":

@@ -8,18 +8,18 @@ from typing import Any, Self
 import numpy as np
 
 from matrixops.arrow import to_arrow
-from matrixops.blocks import Block
 from matrixops.errors import Refusal
-from matrixops.folder import BLOCKS
 from matrixops.ingest import locate
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
-from matrixops.serving.ranking import Request, ranking_jobs
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.scoring.ranking import Request, ranking_jobs
+from matrixops.storage.blocks import Block
 from pipelines.model import check_range
 from pipelines.serving.output import Output
 from pipelines.serving.task import ServingTask, Table
 from pipelines.serving.trained import Run, Trained
-from tasks.jobs import TaskRunner
+from tasks.jobs import TaskSession
 from tasks.parameters import Location, Text, Whole
 
 log = logging.getLogger("factorflow")
@@ -38,7 +38,7 @@ class Recommend(ServingTask):
     def settings(self) -> dict[str, Any]:
         return {"top": self.top, "at": self.at, "unseen": self.unseen}
 
-    def table(self, runner: TaskRunner, run: Run, output: Output) -> Table:
+    def table(self, runner: TaskSession, run: Run, output: Output) -> Table:
         at = [item.partition("=")[::2] for item in (self.at or "").split(",") if item]
         ranking = Ranking.of(run.trained, run.ids, self.top, at, self.unseen)
         seen = [run.trained.matrix]

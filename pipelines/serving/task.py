@@ -8,17 +8,17 @@ from typing import Any, ClassVar
 import luigi
 
 from matrixops.errors import DamagedBlock, Failure, Refusal
-from matrixops.files import on_hdfs
-from matrixops.folder import Identity, Source, check_location
 from matrixops.ingest import Reading, fingerprint, mode_names
 from matrixops.ingest.folders import Ingested, is_ingested
 from matrixops.ingest.readers import paths
 from matrixops.matrix import Matrix
+from matrixops.runs.identity import Identity, Input
+from matrixops.storage.paths import check_location, on_hdfs
 from pipelines.reading import ReadingOptions
 from pipelines.serving.output import Output
 from pipelines.serving.trained import Run
-from tasks.command import CommandTask, displayed
-from tasks.jobs import TaskRunner
+from tasks.base import CommandTask, displayed
+from tasks.jobs import TaskSession
 from tasks.parameters import Location
 from tasks.targets import target
 
@@ -50,7 +50,7 @@ class ServingTask(ReadingOptions, CommandTask):
         """The task's own options."""
         return {}
 
-    def table(self, runner: TaskRunner, run: Run, output: Output) -> Table:
+    def table(self, runner: TaskSession, run: Run, output: Output) -> Table:
         """Run the jobs. Their results are read as the batches are."""
         raise NotImplementedError
 
@@ -63,9 +63,9 @@ class ServingTask(ReadingOptions, CommandTask):
 
     def identity(self) -> Identity:
         model, reading = self.model_path(), self.reading()
-        sources = {"model": Source.of(model, lambda: Run(model).fingerprint())}
+        sources = {"model": Input.of(model, lambda: Run(model).fingerprint())}
         if self.data or self.needs_data:
-            sources["data"] = Source.of(
+            sources["data"] = Input.of(
                 check_location("data", self.data), lambda: fingerprint(self.data, reading)
             )
         ours = next(kind for kind in type(self).__mro__ if ServingTask in kind.__bases__)
@@ -92,7 +92,7 @@ class ServingTask(ReadingOptions, CommandTask):
             except DamagedBlock as damage:
                 raise Refusal(f"{damage} Run the fit again in another folder.") from None
 
-    def _work(self, runner: TaskRunner, output: Output, identity: Identity) -> None:
+    def _work(self, runner: TaskSession, output: Output, identity: Identity) -> None:
         def check() -> None:
             if self.identity() != identity:
                 raise Refusal("--model or --data changed while it was being read. Run the command again.")

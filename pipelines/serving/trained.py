@@ -12,8 +12,6 @@ import xxhash
 
 from matrixops.errors import DamagedBlock, Refusal
 from matrixops.expressions import Axis, Expr, data, stored, walk
-from matrixops.files import files_at
-from matrixops.folder import BLOCKS, RESULT, RunFolder
 from matrixops.ingest import Reading, ids, ingest, mode_names, weighting_of
 from matrixops.ingest.indexing import Known
 from matrixops.ingest.weighting import Weighting
@@ -21,9 +19,11 @@ from matrixops.job import Runner
 from matrixops.matrix import Layout, Matrix
 from matrixops.phases import Limits
 from matrixops.planner import plan
-from matrixops.serving.scoring import Side
-from matrixops.state import Stored
-from matrixops.store import Store
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.runs.folder import RESULT, RunFolder
+from matrixops.scoring.cells import Side
+from matrixops.storage.paths import files_at
+from matrixops.storage.stores import Store, Stored
 from pipelines.loading import read_summary, run_of, verify_result
 from pipelines.model import DATA, Model
 from pipelines.serving.forms import Form, form_class

@@ -9,16 +9,15 @@ import numpy as np
 
 from matrixops.arrow import to_arrow
 from matrixops.errors import Refusal
-from matrixops.folder import BLOCKS
 from matrixops.ingest.axes import axis_of, locate
 from matrixops.matrix import Matrix
-from matrixops.state import Stored
-from matrixops.store import Store
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.storage.stores import Store, Stored
 from pipelines.export.tables import clusters
 from pipelines.serving.output import Output
 from pipelines.serving.task import ServingTask, Table
 from pipelines.serving.trained import Run
-from tasks.jobs import TaskRunner
+from tasks.jobs import TaskSession
 
 log = logging.getLogger("factorflow")
 
@@ -28,7 +27,7 @@ BATCH_VALUES = 2**18
 class Transform(ServingTask):
     """Fold the rows of --data into --model, which stays as it is."""
 
-    def table(self, runner: TaskRunner, run: Run, output: Output) -> Table:
+    def table(self, runner: TaskSession, run: Run, output: Output) -> Table:
         trained, store = run.trained, runner.store
         trained.form.bases()  # which refuses a model that cannot take rows, before any data is read
         known: Any = {mode: (ids, "drop") for mode, ids in enumerate(run.ids) if mode}

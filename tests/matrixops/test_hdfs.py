@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import matrixops.hdfs
+import matrixops.storage.hdfs
 from matrixops.errors import Failure, Refusal
-from matrixops.files import files_at
-from matrixops.hdfs import HdfsFiles, connect, contents, lease, site
+from matrixops.storage.hdfs import HdfsFiles, connect, contents, lease, site
+from matrixops.storage.paths import files_at
 from matrixops.store import FileStore
 
 cluster = pytest.mark.cluster
@@ -177,7 +177,7 @@ def test_a_missing_namenode_gets_one_line(command, deaf_port, tmp_path):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(matrixops.hdfs, "_connections", {})
+    monkeypatch.setattr(matrixops.storage.hdfs, "_connections", {})
     monkeypatch.setitem(sys.modules, "hdfs_native", None)
     with pytest.raises(Refusal, match=r"pip install 'factorflow\[hdfs\]'"):
         connect("hdfs://localhost/run")
@@ -201,7 +201,7 @@ def test_a_bad_url_is_refused(configured, url, message):
 
 HOLDER = """
 import sys, time
-from matrixops.hdfs import connect
+from matrixops.storage.hdfs import connect
 with connect(sys.argv[1]).lock(sys.argv[1], print):
     print("held", flush=True)
     time.sleep(600)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from oracles import counts
 
-from matrixops import hals, kernels, products, thin
-from matrixops.pieces import Sparse, Tile
+from matrixops.algorithms import hals
+from matrixops.kernels import dense, entrywise, products
+from matrixops.kernels.rows import Sparse, Tile
 
 
 def tiles(G, cuts):
@@ -45,17 +46,17 @@ def test_thin_products_match_numpy(rows, left, right, dtype):
     A, B, S = (random.random(shape, dtype) for shape in [(rows, left), (rows, right), (left, right)])
     close = {"rtol": 100 * np.finfo(dtype).eps}
 
-    np.testing.assert_allclose(thin.matmul(A, S), A @ S, **close)
+    np.testing.assert_allclose(dense.matmul(A, S), A @ S, **close)
     out = S.astype(float)
-    thin.add_gram(out, A, B)
+    dense.add_gram(out, A, B)
     np.testing.assert_allclose(out, S + A.T @ B, **close)
 
 
 def test_division_by_zero_gives_zero():
     a, b = np.array([[1.0, 0, 6]]), np.array([[0.0, 0, 3]])
-    assert kernels.elementwise(a, b, operation="divide").tolist() == [[0, 0, 2]]
-    assert kernels.elementwise(np.vstack([a, a]), b, operation="divide").tolist() == [[0, 0, 2]] * 2
-    assert kernels.elementwise(a, a, b, operation="update").tolist() == [[0, 0, 12]]
+    assert entrywise.elementwise(a, b, operation="divide").tolist() == [[0, 0, 2]]
+    assert entrywise.elementwise(np.vstack([a, a]), b, operation="divide").tolist() == [[0, 0, 2]] * 2
+    assert entrywise.elementwise(a, a, b, operation="update").tolist() == [[0, 0, 12]]
 
 
 @pytest.mark.parametrize("times", [1, 3])
@@ -69,5 +70,5 @@ def test_sweep_matches_a_loop_over_columns(times):
 
 
 def test_random_rows_do_not_depend_on_the_blocks():
-    whole = kernels.uniform(range(10), 3, [7], "float64")
-    np.testing.assert_array_equal(kernels.uniform(range(4, 9), 3, [7], "float64"), whole[4:9])
+    whole = entrywise.uniform(range(10), 3, [7], "float64")
+    np.testing.assert_array_equal(entrywise.uniform(range(4, 9), 3, [7], "float64"), whole[4:9])

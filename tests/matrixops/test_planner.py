@@ -8,11 +8,11 @@ from oracles import counts, distance
 from matrixops.errors import Refusal
 from matrixops.expressions import Axis, data, maximum, sqrt, stored, uniform
 from matrixops.ingest import Needs, Reading, ingest
-from matrixops.iteration import plan_iteration
+from matrixops.loop import plan_iteration
 from matrixops.matrix import Layout, Matrix
 from matrixops.phases import Limits
 from matrixops.planner import plan
-from matrixops.state import Stored
+from matrixops.storage.stores import Stored
 from pipelines.convex import ConvexNMFModel
 from pipelines.cp import CPModel
 from pipelines.nmf import NMFModel

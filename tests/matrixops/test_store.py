@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import xxhash
 
+from matrixops.budget import parse_size
 from matrixops.errors import DamagedBlock, Refusal
 from matrixops.matrix import Layout
-from matrixops.scratch import ScratchStore
-from matrixops.sizes import parse_size
+from matrixops.storage.scratch import ScratchStore
 from matrixops.store import FileStore
 
 BLOCK = {

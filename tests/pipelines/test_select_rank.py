@@ -8,7 +8,7 @@ from scipy import sparse
 
 import pipelines
 from matrixops.errors import Refusal
-from matrixops.holdout import is_held
+from matrixops.scoring.holdout import is_held
 from pipelines import SelectRank
 from pipelines.select_rank import suggestion
 

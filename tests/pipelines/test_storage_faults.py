@@ -15,9 +15,9 @@ from commands import BIN, RECIPES
 from folders import contents, flip
 
 import pipelines
-from matrixops.checkpoints import Checkpoints
 from matrixops.errors import Failure, Refusal
-from matrixops.files import LocalFiles, temporary_folder
+from matrixops.runs.checkpoints import Checkpoints
+from matrixops.storage.local import LocalFiles, temporary_folder
 from matrixops.store import FileStore
 from pipelines import CP, NMF, ConvexNMF, FlexiFaCT, FlexiFaCTSubepoch, Ingest, NMFIteration, TriFactorization
 from tests.conftest import unavailable
@@ -231,7 +231,8 @@ def test_ingest_clears_what_a_kill_left_after_its_matrix(X, out):
 
 def test_the_temporary_folder_of_a_dead_process_is_cleared(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    die = "import os, matrixops.files as f\nwith f.temporary_folder() as t: print(t, flush=True); os._exit(0)"
+    die = "import os, matrixops.storage.local as f\n"
+    die += "with f.temporary_folder() as t: print(t, flush=True); os._exit(0)"
     with temporary_folder() as live:
         environment = os.environ | {"TMPDIR": str(tmp_path)}
         dead = subprocess.check_output([sys.executable, "-c", die], env=environment, text=True).strip()

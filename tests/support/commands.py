@@ -17,7 +17,7 @@ RECIPES = Path(__file__).parents[2] / "examples/recipes.csv"
 # An NMF that stands still in a job of its third iteration while there is a file `hold`.
 HELD = """
 import os, pathlib, time, luigi, pipelines
-from tasks.local import LocalEngine
+from tasks.engines.local import LocalEngine
 
 class Held(pipelines.NMF):
     pass

@@ -54,7 +54,7 @@ KILLING = f"""
 import os
 import pipelines.fitting
 from projective import *
-from tasks.local import LocalEngine
+from tasks.engines.local import LocalEngine
 
 def run(engine, job, store, monitor, run=LocalEngine.run):
     shuffled = run(engine, job, store, monitor)

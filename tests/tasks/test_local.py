@@ -6,8 +6,8 @@ from threadpoolctl import threadpool_info
 
 from matrixops.job import Job, reference
 from matrixops.store import FileStore
-from tasks.engine import Monitor
-from tasks.local import LocalEngine
+from tasks.engines.local import LocalEngine
+from tasks.engines.session import Monitor
 
 
 def send(context, index):

@@ -11,11 +11,11 @@ import pytest
 from commands import FIT, OPTIONS, ended, held, release, started
 
 import pipelines
+from matrixops.budget import parse_size
 from matrixops.errors import Refusal
-from matrixops.sizes import parse_size
 from tasks.display import Display
-from tasks.jobs import JobTask, TaskRunner
-from tasks.local import LocalEngine
+from tasks.engines.local import LocalEngine
+from tasks.jobs import JobTask, TaskSession
 
 LOCAL = (*FIT, "--local-scheduler")
 
@@ -66,7 +66,7 @@ def test_jobs_in_forks_report_their_costs_and_failures(fit, tmp_path, is_undistu
     """As on Hadoop, where --workers runs independent jobs at once."""
 
     def runner(task, store):
-        return TaskRunner(store, LocalEngine(1, parse_size(task.memory)), workers=2, display=Display(task))
+        return TaskSession(store, LocalEngine(1, parse_size(task.memory)), workers=2, display=Display(task))
 
     def fail(task):
         raise Refusal(f"{task} ran in {'a fork' if os.getpid() != pid else 'the test'}")

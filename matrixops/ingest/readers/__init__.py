@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.files import files_at
 from matrixops.ingest.axes import Axis
 from matrixops.ingest.folders import Ingested, is_ingested
 from matrixops.ingest.options import Reading
@@ -16,6 +15,7 @@ from matrixops.ingest.readers import arrays, paths
 from matrixops.ingest.readers.lines import Text
 from matrixops.ingest.readers.names import read_names
 from matrixops.ingest.source import Source
+from matrixops.storage.paths import files_at
 
 IN_MEMORY = "The data"
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.files import files_at
 from matrixops.ingest import rows
 from matrixops.ingest.options import Reading
 from matrixops.ingest.source import Chunk, Source, check_shape
+from matrixops.storage.paths import files_at
 
 
 class Labelled(NamedTuple):

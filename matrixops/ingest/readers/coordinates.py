@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.files import files_at
 from matrixops.ingest import rows
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.arrays import from_array
@@ -19,6 +18,7 @@ from matrixops.ingest.readers.lines import Text, estimated_entries
 from matrixops.ingest.readers.paths import compression
 from matrixops.ingest.source import Chunk, Source, check_shape
 from matrixops.job import reference
+from matrixops.storage.paths import files_at
 
 MIRRORS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from matrixops.budget import format_size
 from matrixops.errors import Refusal
-from matrixops.files import files_at
 from matrixops.ingest.readers.paths import compression
-from matrixops.sizes import format_size
+from matrixops.storage.paths import files_at
 
 MAX_LINE = 2**26
 HEAD_BYTES = 2**16

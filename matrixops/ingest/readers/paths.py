@@ -3,7 +3,7 @@
 import posixpath
 
 from matrixops.errors import Refusal
-from matrixops.files import files_at, on_hdfs
+from matrixops.storage.paths import files_at
 
 COMPRESSIONS = ("gz", "bz2", "xz", "zst")
 FORMATS = {"mm": "mtx", "pq": "parquet"} | {
@@ -31,7 +31,7 @@ def is_folder(path: str) -> bool:
 def part_files(path: str) -> list[str]:
     """The file itself, or the parts in a folder. Like Hadoop, this passes over _* and .* files."""
     if not is_folder(path):
-        if not (on_hdfs(path) or posixpath.isfile(path)):
+        if posixpath.exists(path) and not posixpath.isfile(path):
             raise Refusal(f"{path} is a pipe or a device, and an input is read twice. Save it as a file.")
         return [path]
     names = files_at(path).names(path)

@@ -8,8 +8,8 @@ from matrixops.ingest import Needs, Reading, ids, ingest
 from matrixops.ingest.axes import axis_of
 from matrixops.matrix import Layout, Matrix
 from matrixops.store import FileStore
-from tasks.local import LocalEngine
-from tasks.runner import DirectRunner
+from tasks.engines.local import LocalEngine
+from tasks.engines.session import Session
 
 
 @dataclass
@@ -61,7 +61,7 @@ def load(tmp_path):
         needs = Needs("NMF", options.pop("nonnegative", False), absent, options.pop("tensors", True))
         given = {name: options.pop(name, None) for name in ("known", "fitted")}
         store = FileStore(str(options.pop("out", tmp_path / f"run{next(numbers)}")))
-        runner, folder = DirectRunner(store, LocalEngine(threads, memory)), options.pop("folder", "data")
+        runner, folder = Session(store, LocalEngine(threads, memory)), options.pop("folder", "data")
         reading, layout = Reading(**options), Layout(cut_for, 4, dtype)
         return Loaded(store, ingest(runner, source, reading, needs, layout, folder, *given.values()))
 

@@ -127,11 +127,12 @@ def test_an_input_imports_only_what_it_needs(write):
 import sys, numpy
 from matrixops.ingest import Needs, Reading, ingest
 from matrixops.matrix import Layout
-from matrixops.scratch import ScratchStore
-from tasks.runner import DirectRunner, LocalEngine
+from matrixops.storage.scratch import ScratchStore
+from tasks.engines.local import LocalEngine
+from tasks.engines.session import Session
 
 def imported(source, **options):
-    runner = DirectRunner(ScratchStore(2**20), LocalEngine(1, 2**20))
+    runner = Session(ScratchStore(2**20), LocalEngine(1, 2**20))
     ingest(runner, source, Reading(**options), Needs(), Layout(2**20, 1, "float64"), "data")
     return {"scipy", "pyarrow", "pyarrow.compute", "pandas", "numba"} & set(sys.modules)
 

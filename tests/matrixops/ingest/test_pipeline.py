@@ -10,11 +10,11 @@ import scipy.sparse as sp
 from sklearn.feature_extraction.text import TfidfTransformer
 
 from matrixops.errors import Refusal
-from matrixops.files import files_at
 from matrixops.ingest import Needs, Reading, fingerprint, ingest, locate, weighting_of
 from matrixops.ingest.folders import INGESTED
 from matrixops.matrix import Layout
-from tasks.runner import DirectRunner
+from matrixops.storage.paths import files_at
+from tasks.engines.session import Session
 
 COUNTS = np.array([[3.0, 0, 1, 0], [0, 0, 0, 0], [1, 0, 4, 2], [0, 0, 9, 0]])
 
@@ -88,7 +88,7 @@ def test_large_files_stream(load, tmp_path, transpose):
 def test_a_resume_runs_only_the_missing_jobs(load, tmp_path, monkeypatch, failing):
     scipy.io.mmwrite(path := tmp_path / "x.mtx", scattered((900, 300), 50_000))
     (tmp_path / "run").mkdir()
-    expected, ran, run_job = load(path).bits(), [], DirectRunner.run_job
+    expected, ran, run_job = load(path).bits(), [], Session.run_job
 
     def fail_once(self, job, monitor):
         ran.append(job.kind)
@@ -96,7 +96,7 @@ def test_a_resume_runs_only_the_missing_jobs(load, tmp_path, monkeypatch, failin
             raise OSError("No space left on device")
         return run_job(self, job, monitor)
 
-    monkeypatch.setattr(DirectRunner, "run_job", fail_once)
+    monkeypatch.setattr(Session, "run_job", fail_once)
     with pytest.raises(OSError, match="No space"):
         load(path, memory=2**20, out=tmp_path / "run")
     (tmp_path / "run").rename(tmp_path / "moved")

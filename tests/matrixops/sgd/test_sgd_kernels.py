@@ -3,8 +3,8 @@ import pytest
 from scipy.optimize import brentq
 
 from matrixops.arrays import frozen
+from matrixops.kernels.vectors import lanes
 from matrixops.sgd import kernels
-from matrixops.vectors import lanes
 
 RANK = 3
 

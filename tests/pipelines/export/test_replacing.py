@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from matrixops.files import LocalFiles
+from matrixops.storage.local import LocalFiles
 from pipelines import NMF
 from pipelines.export import replacing
 

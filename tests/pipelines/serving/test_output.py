@@ -8,7 +8,7 @@ import pytest
 from folders import contents
 
 from matrixops.errors import Refusal
-from matrixops.serving import ranking
+from matrixops.scoring import ranking
 from pipelines import NMF, NMFIteration, Predict, Recommend, Transform
 from pipelines.serving.output import Output
 

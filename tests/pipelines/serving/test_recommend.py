@@ -4,7 +4,7 @@ import pytest
 from oracles import counts
 
 from matrixops.errors import Refusal
-from matrixops.serving import ranking
+from matrixops.scoring import ranking
 from pipelines import NMF, FlexiFaCT, Predict, Recommend, Transform
 
 MONTH = "2024-03"

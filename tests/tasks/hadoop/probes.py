@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from matrixops import blocks
 from matrixops.errors import Refusal
+from matrixops.storage import blocks
 
 LARGE = 700_000  # numbers: several pieces of the shuffle
 UNUSED_KEY = 2
@@ -47,10 +47,10 @@ def describe(context, index):
 def use_kernel(context, index):
     from numba.core import event
 
-    from matrixops import kernels
+    from matrixops.kernels import entrywise
 
     with event.install_recorder("numba:compile") as compiling:
-        quotient = kernels.divide(np.full((2, 2), 6.0), np.full((2, 2), 2.0))
+        quotient = entrywise.divide(np.full((2, 2), 6.0), np.full((2, 2), 2.0))
     context.write("kernel", index, blocks.from_json([quotient.sum(), len(compiling.buffer)]))
 
 

@@ -5,14 +5,15 @@ import tarfile
 
 import pytest
 
-from matrixops import blocks
 from matrixops.errors import DamagedBlock, Failure, Refusal
-from matrixops.hdfs import connect
 from matrixops.job import Job, reference
-from matrixops.store import STAGING, FileStore
-from tasks.engine import Monitor
-from tasks.hadoop.engine import HadoopEngine
-from tasks.local import LocalEngine
+from matrixops.storage import blocks
+from matrixops.storage.files import STAGING
+from matrixops.storage.hdfs import connect
+from matrixops.store import FileStore
+from tasks.engines.hadoop.engine import HadoopEngine
+from tasks.engines.local import LocalEngine
+from tasks.engines.session import Monitor
 
 pytestmark = pytest.mark.cluster
 
@@ -38,7 +39,7 @@ def store(hdfs):
 
 def run(store, mapper, folder="out", maps=1, monitor=None, **fields):
     job = Job("Probe", "a test", folder, reference(mapper), maps, **fields)
-    return HadoopEngine.configured(MEMORY).run(job, store, monitor or Monitor())
+    return HadoopEngine.configured(LocalEngine(1, MEMORY)).run(job, store, monitor or Monitor())
 
 
 def told(store, name, index=0, folder="out"):

@@ -12,7 +12,7 @@ import scipy.sparse
 from commands import descendants
 
 import pipelines
-from matrixops.hdfs import connect
+from matrixops.storage.hdfs import connect
 
 pytestmark = pytest.mark.cluster
 long = pytest.mark.long

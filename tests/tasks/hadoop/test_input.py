@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from matrixops.hdfs import connect
 from matrixops.ingest.folders import INGESTED
 from matrixops.matrix import Matrix
+from matrixops.storage.hdfs import connect
 from matrixops.store import FileStore
 from pipelines import Generate, Ingest
 

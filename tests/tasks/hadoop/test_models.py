@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse
 from projective import ProjectiveNMF
 
-from matrixops.hdfs import connect
 from matrixops.matrix import Matrix
+from matrixops.storage.hdfs import connect
 from matrixops.store import FileStore
 from pipelines import (
     CP,

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from matrixops.hdfs import connect
+from matrixops.storage.hdfs import connect
 from matrixops.store import FileStore
 from pipelines import NMF, FlexiFaCT, Predict, Recommend, SelectRank, Transform
 from pipelines.loading import read_summary

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from matrixops.errors import Refusal
-from matrixops.hdfs import faults
 from matrixops.job import Job
-from tasks.hadoop import shipping, shuffle
-from tasks.hadoop.settings import Settings
-from tasks.hadoop.streaming import Spread
+from matrixops.storage.hdfs import faults
+from tasks.engines.hadoop import shipping, shuffle
+from tasks.engines.hadoop.settings import Settings
+from tasks.engines.hadoop.streaming import Spread
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_a_users_module_is_shipped_with_its_neighbours(tmp_path, monkeypatch):
 
 
 def test_the_worker_does_not_import_luigi():
-    check = "import sys, tasks.hadoop.worker; assert not {'luigi', 'snakebite'} & sys.modules.keys()"
+    check = "import sys, tasks.engines.hadoop.worker; assert not {'luigi', 'snakebite'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 

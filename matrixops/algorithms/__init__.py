@@ -1,0 +1,1 @@
+"""The parts that update rules and starts are built from, as expressions."""

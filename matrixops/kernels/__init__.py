@@ -1,0 +1,1 @@
+"""What runs on some rows of a matrix. Kernels take arrays and return arrays."""

@@ -1,0 +1,99 @@
+"""What the nodes of an expression compute on a piece of rows, other than products with X."""
+
+from typing import Any
+
+import numpy as np
+
+from matrixops.arrays import frozen
+from matrixops.kernels.compiling import kernel
+from matrixops.kernels.rows import Piece, Sparse, stored_values
+
+
+def literal(values: list[list[float]]) -> np.ndarray:
+    return np.array(values, np.float64)
+
+
+def numbers(size: int) -> range:
+    return range(size)
+
+
+def cast(piece: Piece, dtype: str) -> Piece:
+    values = stored_values(piece).astype(dtype)
+    return piece.with_values(values) if isinstance(piece, Sparse) else values
+
+
+def transpose(small: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(small.T)
+
+
+def uniform(rows: range, width: int, seed: list[int], dtype: str) -> np.ndarray:
+    """Uniform on [0, 1). A row's numbers depend on its place in the matrix, not on the blocks."""
+    bits = np.random.PCG64(seed).advance(rows.start * width)
+    return np.random.Generator(bits).random((len(rows), width)).astype(dtype, copy=False)
+
+
+def elementwise(*pieces: Piece, operation: str) -> Piece:
+    function = OPERATIONS.get(operation) or getattr(np, operation)
+    pattern = next((piece for piece in pieces if isinstance(piece, Sparse)), None)
+    if pattern is None:
+        return function(*pieces)
+    return pattern.with_values(function(*(stored_values(piece).reshape(-1) for piece in pieces)))
+
+
+def divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a / b, and 0 where b is 0. An epsilon would make the result depend on the scale of the data."""
+    if a.shape != b.shape:
+        return a / np.where(b == 0, np.inf, b)
+    return _flat(_divide, a, b)
+
+
+def _flat(compute: Any, *operands: np.ndarray, **options: Any) -> np.ndarray:
+    if any(operand.shape != operands[0].shape for operand in operands):
+        operands = np.broadcast_arrays(*operands)
+    out = np.empty(operands[0].shape, operands[0].dtype)
+    compute(out.reshape(-1), *(frozen(operand).reshape(-1) for operand in operands), *options.values())
+    return out
+
+
+@kernel
+def _divide(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+    for p in range(len(out)):
+        out[p] = a[p] / b[p] if b[p] != 0 else 0
+
+
+@kernel
+def _update(out: np.ndarray, a: np.ndarray, b: np.ndarray, c: np.ndarray, root: bool) -> None:
+    """a b / c or a sqrt(b / c), in one pass. Values that decay become 0 before they are slow subnormals."""
+    tiny = np.finfo(out.dtype).tiny
+    for p in range(len(out)):
+        value = a[p] * (np.sqrt(b[p]) / np.sqrt(c[p])) if root else a[p] * b[p] / c[p]
+        out[p] = 0 if (c[p] == 0) | (abs(value) < tiny) else value
+
+
+OPERATIONS: dict[str, Any] = {
+    "divide": divide,
+    "update": lambda a, b, c: _flat(_update, a, b, c, root=False),
+    "root_update": lambda a, b, c: _flat(_update, a, b, c, root=True),
+}
+
+
+def sum_small(small: np.ndarray, axis: int | None) -> np.ndarray:
+    return small.sum(axis, keepdims=True)
+
+
+def add_columns(out: np.ndarray, A: np.ndarray) -> None:
+    out += np.ones(len(A), A.dtype) @ A
+
+
+def add_all(out: np.ndarray, A: Piece) -> None:
+    out += stored_values(A).sum(dtype=np.float64)
+
+
+def add_inner(out: np.ndarray, A: Piece, B: Piece) -> None:
+    out += np.dot(stored_values(A).reshape(-1), stored_values(B).reshape(-1))
+
+
+def add_x_log_y(out: np.ndarray, X: Piece, Y: Piece) -> None:
+    """Where Y is 0 the term is 0."""
+    y = stored_values(Y)
+    add_inner(out, X, np.log(y if y.min(initial=1) > 0 else np.where(y == 0, 1, y)))

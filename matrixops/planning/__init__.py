@@ -1,0 +1,1 @@
+"""The planner's stages, and the mappers and reducers that run its programs."""

@@ -1,0 +1,1 @@
+"""Run folders: what identifies a run, who may write to it, and its checkpoints."""

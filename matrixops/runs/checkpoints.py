@@ -1,0 +1,121 @@
+"""The checkpoints of a run. Step N works below iterations/N, and ends by publishing a checkpoint there."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from matrixops.errors import DamagedBlock
+from matrixops.runs.state import State
+from matrixops.storage import blocks
+from matrixops.storage.stores import Store, Stored
+from matrixops.store import FileStore
+
+log = logging.getLogger("factorflow")
+
+BLOCKS = "blocks"  # a folder below it for each input, and one for what is computed from them once
+ITERATIONS = "iterations"
+KEPT = 2
+
+
+def stage(step: int) -> str:
+    return f"{ITERATIONS}/{step:06d}"
+
+
+def checkpoint(step: int) -> str:
+    return f"{stage(step)}/checkpoint"
+
+
+def finishing(step: int) -> str:
+    """Where a fit that ends at this step works on its result."""
+    return f"{stage(step)}/finish"
+
+
+class Checkpoints:
+    def __init__(self, store: FileStore) -> None:
+        self.store = store
+        # The folders of each checkpoint. Its state grows with the history, so it is read only once.
+        self._needs: dict[int, set[str]] = {}
+        self._unsynced = [BLOCKS]  # written before the first step, and needed by every checkpoint
+
+    def _stages(self) -> list[int]:
+        return sorted(int(name) for name in self.store.names(ITERATIONS) if name.isdecimal())
+
+    def steps(self) -> list[int]:
+        return [step for step in self._stages() if self.store.has(checkpoint(step))]
+
+    def read(self, step: int) -> tuple[State, dict[str, Any]]:
+        """The state, and what the jobs up to it cost."""
+        saved = blocks.to_json(self.store.read(checkpoint(step), "state"))
+        return State.from_json(saved["state"]), saved["costs"]
+
+    def verify(self, step: int) -> State:
+        state = self.read(step)[0]
+        for stored in state.values:
+            for index in range(stored.blocks):
+                self.store.read(stored.folder, stored.name, index)
+        return state
+
+    def save(self, state: State, source: Store, costs: dict[str, Any]) -> None:
+        """Publish a checkpoint, with a copy of what `source` holds only in memory."""
+        folder = checkpoint(state.step)
+        if not self.store.has(folder):
+            with self.store.publish(folder) as write:
+
+                def keep(name: str, stored: Stored) -> Stored:
+                    if not source.holds(stored.folder):
+                        return stored
+                    for index in range(stored.blocks):
+                        write(name, index, source.read(stored.folder, stored.name, index))
+                    return Stored(folder, name, stored.blocks)
+
+                factors = {name: keep(name, stored) for name, stored in state.factors.items()}
+                carried = {name: keep(name, stored) for name, stored in state.carried.items()}
+                saved = replace(state, factors=factors, carried=carried)
+                write("state", 0, blocks.from_json({"state": saved.to_json(), "costs": costs}))
+            self._needs[state.step] = {folder, *saved.folders}
+        self.secure(state.step)
+
+    def secure(self, step: int) -> None:
+        """Make a checkpoint durable with all that it needs, and only then remove what came before it."""
+        self.store.sync(*self._folders(step), *self._unsynced)
+        self._unsynced = []
+        self.prune(step)
+
+    def _folders(self, step: int) -> set[str]:
+        if step not in self._needs:
+            self._needs[step] = {checkpoint(step), *self.read(step)[0].folders}
+        return self._needs[step]
+
+    def _readable(self) -> list[int]:
+        """The steps of the checkpoints, after removing any whose list of folders is damaged."""
+        steps = []
+        for step in self.steps():
+            try:
+                self._folders(step)
+                steps.append(step)
+            except DamagedBlock as error:
+                log.warning("%s Dropping that checkpoint.", error)
+                self.store.remove(checkpoint(step))
+        return steps
+
+    def prune(self, reached: int) -> None:
+        """Remove what the newest checkpoints do not need, from the stages up to `reached`."""
+        steps = self._readable()
+        for step in steps[:-KEPT]:  # first, so that no checkpoint outlives its blocks
+            self.store.remove(checkpoint(step))
+        self._needs = {step: self._needs[step] for step in steps[-KEPT:]}
+        used = {finishing(reached)}.union(*self._needs.values())
+        for step in self._stages():
+            if step > reached:
+                continue
+            folders = {f"{stage(step)}/{name}" for name in self.store.names(stage(step))}
+            kept = {folder for folder in folders if any(f"{path}/".startswith(f"{folder}/") for path in used)}
+            for unused in folders - kept if kept else [stage(step)]:
+                self.store.remove(unused)
+
+    def forget(self, folder: str) -> None:
+        """Remove a damaged folder, and each checkpoint that needs it."""
+        self.store.remove(folder)
+        for step in self._readable():
+            if folder in self._folders(step):
+                self.store.remove(checkpoint(step))

@@ -1,0 +1,174 @@
+"""Scores a model that reads absent cells as zeros on cells that it did not see.
+
+A hash picks a share of all cells, and the training data has a stand-in there. On average the fit then learns
+(1 - SHARE) x + SHARE * stand-in, which is solved for x. So no solver needs to know about masks.
+
+The stand-in is zero, which keeps sparse data sparse. Among large values a zero is strong noise that would
+drown the lighter components, so a dense matrix gets row mean * column mean / mean, which adds no rank.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from matrixops.errors import Refusal
+from matrixops.ingest import axes, rows
+from matrixops.ingest.finishing import describe, measure, summarize
+from matrixops.job import Context, Job, Runner, reference
+from matrixops.matrix import Matrix
+from matrixops.scoring.cells import BATCH_BYTES, STREAMED_BATCH_BYTES, Side, score
+from matrixops.sgd.strata import scramble
+from matrixops.storage.blocks import Block
+
+SHARE = 0.1
+SLICE_BYTES = 2**22  # of a block's entries at a time
+
+Array = np.ndarray
+Records = Iterator[tuple[int, Block]]
+
+
+def is_held(cells: Sequence[Array], seed: int) -> Array:
+    """For cells given by their indices in each mode. It does not depend on how the data is cut."""
+    bits = scramble(np.array([seed + 1], np.uint64))
+    for indices in cells:
+        bits = scramble(bits + indices.astype(np.uint64))
+    return bits < np.uint64(SHARE * 2**64)
+
+
+@dataclass(frozen=True)
+class Split:
+    matrix: Matrix  # the whole data
+    seed: int
+
+    def write_training(self, runner: Runner, folder: str) -> None:
+        """Below `folder`, as ingest() would have."""
+        store, matrix, blocks = runner.store, self.matrix, f"{folder}/blocks"
+        if store.has(f"{folder}/matrix"):
+            return
+        inputs = {"sums": f"{folder}/margins"} if self._has_means() else {}
+        if inputs:
+            runner.run(
+                [self._job(runner, "Margins", "of the training data", inputs["sums"], margins, add_up)]
+            )
+        runner.run([self._job(runner, "HoldOut", "the training data", blocks, withhold, summarize, inputs)])
+        details = matrix.details | {"weighting": ""}
+        training = describe(store, blocks, matrix.cuts, matrix.dtype, matrix.dense, details)
+        if not training.squares:
+            raise too_small(matrix)
+        axes.copy_axes(store, matrix, store, folder)
+        training.save(store, f"{folder}/matrix")
+
+    def _has_means(self) -> bool:
+        """Where signs are mixed, a mean near zero is nothing to divide by."""
+        matrix = self.matrix
+        offset = abs(matrix.total) > math.sqrt(matrix.squares * matrix.entries) / 2
+        return matrix.dense and (matrix.minimum >= 0 or offset)
+
+    def error(
+        self, runner: Runner, training: str, sides: Sequence[Side], squares: float, folder: str
+    ) -> float:
+        """The relative error on the held-out cells. `squares` is the squared norm of the whole approximation.
+
+        In sparse data, holding out a zero changes nothing, so the fit cannot tell which zeros were chosen.
+        Their expected error is SHARE of that of all zeros, which follows from `squares` without a visit.
+        """
+        inputs = {side.name: side.folder for side in sides} | {"training": training}
+        given = {"sides": list(map(asdict, sides)), "room": runner.memory // 4 // len(sides)}
+        runner.run(
+            [self._job(runner, "Score", "the held-out cells", folder, compare, add_up, inputs, **given)]
+        )
+        error, held, visited = runner.store.read(folder, "sums")["sums"].tolist()
+        if not held:
+            raise too_small(self.matrix)
+        at_zeros = 0 if self.matrix.dense else max(squares - visited, 0) / (1 - SHARE) ** 2
+        return math.sqrt((error + SHARE * at_zeros) / held)
+
+    def _job(
+        self, runner: Runner, kind: str, label: str, folder: str, mapper: Any, reducer: Any,
+        inputs: dict[str, str] | None = None, **arguments: Any,
+    ) -> Job:  # fmt: skip
+        cuts, inputs = self.matrix.cuts[0], {"X": self.matrix.folder} | (inputs or {})
+        steps = reference(mapper), len(cuts) - 1, reference(reducer), 1
+        return Job(
+            kind,
+            label,
+            folder,
+            *steps,
+            inputs,
+            arguments | {"cuts": cuts, "seed": self.seed},
+            runner.memory // 4,
+        )
+
+
+def too_small(matrix: Matrix) -> Refusal:
+    return Refusal(f"--data has too few entries ({matrix.entries:,}) to hold some out and fit the others.")
+
+
+def _slices(context: Context, index: int) -> Iterator[tuple[int, Block, Array]]:
+    """For a few rows at a time: the number of the first, the rows, and which of their values are held out."""
+    first = context.arguments["cuts"][index]
+    for piece in rows.slices(context.read("X", index), SLICE_BYTES):
+        if rows.is_dense(piece):
+            cells = [np.arange(rows.height(piece))[:, None], np.arange(piece["values"].shape[1])]
+        else:
+            cells = rows.unpack(piece)[0]
+        yield first, piece, is_held([cells[0] + first, *cells[1:]], context.arguments["seed"])
+        first += rows.height(piece)
+
+
+def margins(context: Context, index: int) -> Records:
+    """The sum and the count of each column's training cells."""
+    sums = np.zeros((2, context.read("X", index)["values"].shape[1]))
+    for _, piece, held in _slices(context, index):
+        sums += [piece["values"].sum(axis=0, dtype=float, where=~held), (~held).sum(axis=0)]
+    yield 0, {"sums": sums}
+
+
+def withhold(context: Context, index: int) -> Records:
+    whole, slices = context.read("X", index), _slices(context, index)
+    if rows.is_dense(whole):
+        sums = context.read("sums")["sums"] if "sums" in context.job.inputs else None
+        block = rows.join([{"values": _filled(piece["values"], held, sums)} for _, piece, held in slices])
+    else:
+        block = rows.select(whole, ~np.concatenate([held for _, _, held in slices]))
+    context.write("X", index, block)
+    yield 0, measure(block)
+
+
+def _filled(values: Array, held: Array, sums: Array | None) -> Array:
+    if sums is None or not sums[0].sum():
+        return np.where(held, 0, values)
+    columns = sums[0] / np.maximum(sums[1], 1) / (sums[0].sum() / sums[1].sum())
+    means = values.sum(axis=1, dtype=float, where=~held) / np.maximum((~held).sum(axis=1), 1)
+    return np.where(held, np.outer(means, columns), values).astype(values.dtype)
+
+
+def compare(context: Context, index: int) -> Records:
+    """Sums of squares: of the held-out errors, of the held-out values, and of the fit where it was needed."""
+    sums, top = np.zeros(3), context.arguments["cuts"][index]
+    is_dense = rows.is_dense(context.read("X", index))
+    training = context.store.read(context.job.inputs["training"], "X", index) if is_dense else {}
+    for first, piece, held in _slices(context, index):
+        within, *further = np.nonzero(held) if is_dense else rows.unpack(piece)[0]
+        fit = _fit_at(context, [within + first, *further])
+        if is_dense:
+            learned = fit - SHARE * training["values"][within + first - top, further[0]]
+        else:
+            learned = fit[held]
+        actual = piece["values"][held].astype(np.float64)
+        sums += [part @ part for part in (actual - learned / (1 - SHARE), actual, fit)]
+    yield 0, {"sums": sums}
+
+
+def _fit_at(context: Context, cells: list[Array]) -> Array:
+    sides = [Side(**side) for side in context.arguments["sides"]]
+    tiles, no_means = [side.shared(context) for side in sides], [np.zeros(side.width) for side in sides]
+    batch = BATCH_BYTES if all(isinstance(each, list) for each in tiles) else STREAMED_BATCH_BYTES
+    return score(cells, tiles, no_means, batch)
+
+
+def add_up(context: Context, _: int, records: Iterator[Block]) -> None:
+    context.write("sums", 0, {"sums": np.asarray(sum(record["sums"] for record in records))})

@@ -1,0 +1,191 @@
+"""Each row's best unseen items. Scores exist only a few vector registers at a time."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite.binding import get_host_cpu_features
+
+from matrixops import arrays
+from matrixops.arrays import frozen
+from matrixops.ingest import rows
+from matrixops.job import Context, Job, reference
+from matrixops.kernels.compiling import kernel
+from matrixops.kernels.rows import Tiles
+from matrixops.kernels.vectors import Lanes, lanes, load, maximum, store, total, zero
+from matrixops.scoring.cells import Side
+from matrixops.storage.blocks import Block
+
+Array = np.ndarray
+Seen = tuple[Array, Array]  # indptr, and each row's items in rising order
+
+TILE_ROWS = 1024
+# Of one user's scores at a time. Those of four users must leave half of the vector registers free.
+PANEL_BYTES = 256 if get_host_cpu_features().get("avx512f") else 64
+MAP_WORK = 2**32  # multiplications
+MAP_LINES = 2**20
+MAPS_IN_A_JOB = 512  # a job is what a kill can lose
+
+
+class Lists(NamedTuple):
+    """For each row, a heap of items with its worst at the root, and how far it is through its seen items."""
+
+    best: Array
+    scores: Array
+    seen: Array
+    cursors: Array
+    stops: Array
+
+
+@dataclass(frozen=True)
+class Request:
+    users: Side
+    items: Side
+    weights: list[float]  # of each column: the product of the rows of a tensor's fixed modes
+    top: int
+    seen: list[tuple[str, Sequence[int]]]  # the folder and the row cuts of each matrix whose entries are seen
+    item_mode: int
+    only_at: list[tuple[int, int]]  # the mode and the index that an entry must have to count as seen
+
+
+def ranking_jobs(request: Request, folder: str, memory: int) -> list[Job]:
+    """Each map writes a block `best` of `rows`, `items`, `ranks` and `scores`, in order of row and rank."""
+    height = min(
+        max(MAP_WORK // (request.items.cuts[-1] * request.items.width), 1024), MAP_LINES // request.top
+    )
+    spans = [
+        (start, min(start + max(height, 1), last))
+        for first, last in pairwise(request.users.cuts)
+        for start in range(first, last, max(height, 1))
+    ]
+    inputs = {side.name: side.folder for side in (request.users, request.items)}
+    groups = [spans[first : first + MAPS_IN_A_JOB] for first in range(0, len(spans), MAPS_IN_A_JOB)]
+    return [
+        Job(
+            "Rank",
+            "the unseen items",
+            f"{folder}/{number:06d}",
+            reference(rank_span),
+            len(group),
+            inputs=inputs,
+            arguments=asdict(request) | {"spans": group, "room": memory // 8},
+            peak=48 * request.top * max(stop - start for start, stop in group),
+        )
+        for number, group in enumerate(groups)
+    ]
+
+
+def rank_span(context: Context, index: int) -> None:
+    given = context.arguments
+    start, stop = given["spans"][index]
+    users = Side(**given["users"]).rows(context.store, start, stop)
+    users = users * np.array(given["weights"], users.dtype)
+    seen = _seen(context, start, stop)
+    items, scores = best_unseen(users, Side(**given["items"]).shared(context), seen, given["top"])
+    row, rank = np.nonzero(found := items >= 0)
+    best = {"rows": row + start, "items": items[found], "ranks": rank + 1, "scores": scores[found]}
+    context.write("best", index, {k: v if k == "scores" else v.astype(np.int32) for k, v in best.items()})
+
+
+def _seen(context: Context, start: int, stop: int) -> Seen:
+    given = context.arguments
+    keys = [np.empty(0, np.int64)]  # rows that only a fit's side data mentions have no part
+    for folder, cuts in given["seen"]:
+        for first, part in _parts(context, folder, cuts, start, stop):
+            if len(given["seen"]) == part["indices"].ndim == 1 and rows.height(part) == stop - start:
+                return part["indptr"], part["indices"]
+            cells = [rows.row_of_each(part), *rows.further_indices(part)]
+            found = (cells[0] + np.int64(first - start)) << 32 | cells[given["item_mode"]]
+            masks = [cells[mode] == index for mode, index in given["only_at"]]
+            keys.append(found[np.all(masks, axis=0)] if masks else found)
+    merged = np.sort(np.concatenate(keys))
+    return np.searchsorted(merged, np.arange(stop - start + 1) << 32), merged.astype(np.int32)
+
+
+def _parts(context: Context, folder: str, cuts: Any, start: int, stop: int) -> Iterator[tuple[int, Block]]:
+    """The first row, and the sparse rows, of each block's share."""
+    for n in range(bisect_right(cuts, start) - 1, min(bisect_left(cuts, stop), len(cuts) - 1)):
+        first = max(start, cuts[n])
+        part = rows.cut(context.store.read(folder, "X", n), first - cuts[n], stop - cuts[n])
+        yield first, rows.sparse(part, keep_zeros=False)
+
+
+def best_unseen(users: Array, items: Tiles, seen: Seen, top: int) -> tuple[Array, Array]:
+    """Items and scores, best first; of equal scores, the earlier item. -1 fills a list that runs short."""
+    best = np.full((len(users), top), -1, np.int32)
+    scores = np.full((len(users), top), -np.inf, users.dtype)
+    cursors, stops, indices = seen[0][:-1].copy(), frozen(seen[0][1:]), frozen(seen[1])
+    users, width = frozen(users), PANEL_BYTES // users.itemsize
+    panel, products = (arrays.zeros((height, width), users.dtype) for height in (users.shape[1], 1))
+    for tile in items:
+        for start in range(0, len(users), TILE_ROWS):
+            span = slice(start, start + TILE_ROWS)
+            lists = Lists(best[span], scores[span], indices, cursors[span], stops[span])
+            _rank(users[span], frozen(tile.rows), tile.start, lists, panel, products, lanes(width))
+    _order(best, scores)
+    return best, scores
+
+
+@kernel
+def _rank(
+    users: Array, items: Array, first: int, lists: Lists, panel: Array, products: Array, width: Lanes
+) -> None:
+    """Scores a panel of items for four users at once. Most scores never leave the registers."""
+    scores, last = lists.scores, len(users) - 1
+    for start in range(0, len(items), len(width)):
+        count = min(len(width), len(items) - start)
+        for j in range(count):
+            for t in range(len(panel)):
+                panel[t, j] = items[start + j, t]
+        for i in range(0, len(users), 4):
+            rows = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
+            u0, u1, u2, u3 = users[rows[0]], users[rows[1]], users[rows[2]], users[rows[3]]
+            a = b = c = d = zero(panel, width)
+            for t in range(len(panel)):
+                column = load(panel, t, 0, width)
+                a, b, c, d = a + column * u0[t], b + column * u1[t], c + column * u2[t], d + column * u3[t]
+            for row, found in enumerate((a, b, c, d), i):
+                if row <= last and total(maximum(found - scores[row, 0], 0)) > 0:
+                    store(products, 0, 0, found)
+                    _offer(products, first + start, count, row, lists)
+
+
+@kernel
+def _offer(products: Array, first: int, count: int, i: int, lists: Lists) -> None:
+    best, scores, seen, cursors, stops = lists
+    worst, at = scores[i, 0], cursors[i]
+    for j in range(count):
+        if products[0, j] > worst:
+            while at < stops[i] and seen[at] < first + j:
+                at += 1
+            if at == stops[i] or seen[at] != first + j:
+                _sink(best, scores, i, best.shape[1], first + j, products[0, j])
+                worst = scores[i, 0]
+    cursors[i] = at
+
+
+@kernel
+def _sink(best: Array, scores: Array, i: int, size: int, item: int, score: float) -> None:
+    """Replace the root of row i's heap."""
+    at = 0
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        if child + 1 < size:
+            left, right = scores[i, child], scores[i, child + 1]
+            child += (right < left) | ((right == left) & (best[i, child + 1] > best[i, child]))
+        if scores[i, child] > score or (scores[i, child] == score and best[i, child] < item):
+            break
+        best[i, at], scores[i, at], at = best[i, child], scores[i, child], child
+    best[i, at], scores[i, at] = item, score
+
+
+@kernel
+def _order(best: Array, scores: Array) -> None:
+    for i in range(len(best)):
+        for last in range(best.shape[1] - 1, 0, -1):
+            item, score = best[i, last], scores[i, last]
+            best[i, last], scores[i, last] = best[i, 0], scores[i, 0]
+            _sink(best, scores, i, last, np.int64(item), score)

@@ -1,1 +1,0 @@
-"""Jobs and kernels that use a fitted model: folding rows in, scoring cells and ranking items."""

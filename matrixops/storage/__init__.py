@@ -1,0 +1,1 @@
+"""Blocks, the stores that hold them, and the file systems below those."""

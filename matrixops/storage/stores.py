@@ -1,0 +1,75 @@
+"""Where blocks live. A block's address is a folder, a name and an index.
+
+A folder is published whole or not at all, so one that exists is complete.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import numpy as np
+
+from matrixops.storage.blocks import Block
+
+Write = Callable[[str, int, Block], None]
+
+MAPPED_BLOCKS = 128  # each map holds a file descriptor
+
+
+class Store(Protocol):
+    def has(self, folder: str) -> bool: ...
+
+    def read(self, folder: str, name: str, index: int = 0) -> Block:
+        """A read-only block."""
+
+    def take(self, folder: str, name: str, index: int = 0) -> Block:
+        """A block to change in place. The caller is its last reader."""
+
+    def publish(self, folder: str) -> AbstractContextManager[Write]:
+        """Write blocks, from any thread. They appear together when the context ends without an error."""
+
+    def remove(self, folder: str) -> None:
+        """Remove a folder and those below it."""
+
+    def holds(self, folder: str) -> bool:
+        """Whether the folder ends with this store, so that a checkpoint must copy it."""
+        return False
+
+    def discard(self, folder: str, name: str, index: int) -> None:
+        """Nothing will read this block again, so a store that holds it may free it."""
+        return None
+
+    def keep_only(self, folders: set[str]) -> None:
+        """Free the other folders that it holds."""
+        return None
+
+    def spill_folder(self) -> AbstractContextManager[str]:
+        """A local folder for what exceeds the budget. It is removed when the context ends."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A matrix in a store. The `values` of its blocks are its rows in order, unless they also hold `rows`."""
+
+    folder: str
+    name: str
+    blocks: int
+
+    @property
+    def address(self) -> tuple[str, str]:
+        return self.folder, self.name
+
+    def at(self, folder: str) -> Self:
+        return replace(self, folder=folder)
+
+    def pieces(self, store: Store) -> Iterator[np.ndarray]:
+        for index in range(self.blocks):
+            yield store.read(self.folder, self.name, index)["values"]
+
+    def array(self, store: Store) -> np.ndarray:
+        blocks = [store.read(self.folder, self.name, index) for index in range(self.blocks)]
+        values = np.concatenate([block["values"] for block in blocks])
+        if "rows" not in blocks[0]:
+            return values
+        return values[np.argsort(np.concatenate([block["rows"] for block in blocks]))]

@@ -1,0 +1,127 @@
+"""What every task that users call has in common: resources, an engine, and manners on the command line."""
+
+import logging
+import uuid
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import luigi
+from luigi.cmdline_parser import CmdlineParser
+
+from matrixops.budget import parse_size
+from matrixops.errors import Refusal, explain
+from matrixops.storage.paths import on_hdfs
+from matrixops.store import FileStore
+from tasks import console
+from tasks.display import Display, display_for
+from tasks.engines.local import DEFAULT_MEMORY, LocalEngine
+from tasks.engines.session import Engine
+from tasks.jobs import JobTask, TaskSession
+from tasks.parameters import Location, Text, Whole
+from tasks.processes import settle_fork
+
+log = logging.getLogger("factorflow")
+
+_display: ContextVar[Display | None] = ContextVar("display", default=None)
+
+
+def displayed(run: Callable[[Any], None]) -> Callable[[Any], None]:
+    """For a task's run(): shows it and its jobs in Luigi's web UI, with those of any task that it runs."""
+
+    @wraps(run)
+    def wrapped(task: "CommandTask") -> None:
+        if _display.get():
+            return run(task)
+        settle_fork()
+        token, cause, is_interrupted = _display.set(display := display_for(task)), None, False
+        try:
+            return run(task)
+        except BaseException as error:
+            is_interrupted = isinstance(error, KeyboardInterrupt)
+            cause = "Interrupted." if is_interrupted else explain(error, task.out) or repr(error)
+            raise
+        finally:
+            _display.reset(token)
+            display.close(cause, is_reported=not is_interrupted)
+
+    return wrapped
+
+
+class CommandTask(luigi.Task):
+    out = Location(description="where the output goes: a local path or hdfs://...")
+    memory = Text(DEFAULT_MEMORY, significant=False, description="the budget for each process, such as 1GB")
+    threads = Whole(significant=False, description="default: the usable cores")
+    engine = Text(significant=False, description="local or hadoop; default: hadoop for an hdfs:// --out")
+
+    is_base = True
+    _on_command_line: "CommandTask | None" = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        parser = CmdlineParser.get_instance()
+        if parser and parser.known_args.root_task == self.task_family and not CommandTask._on_command_line:
+            CommandTask._on_command_line = self
+            # luigid would make this command wait minutes for a killed one with the same id.
+            self.task_id += f"_{uuid.uuid4().hex[:6]}"
+            console.take_over(self.task_id, (CommandTask, JobTask))
+
+    @classmethod
+    def get_task_family(cls) -> str:
+        """Our abstract tasks stay out of the way of a user's task with the same name."""
+        return f"factorflow.{cls.__name__}" if vars(cls).get("is_base") else super().get_task_family()
+
+    @property
+    def is_command(self) -> bool:
+        return self is CommandTask._on_command_line
+
+    def runner(self, store: FileStore) -> TaskSession:
+        local = LocalEngine.within(self.threads, parse_size(self.memory))
+        cluster = self._cluster(store.root, local)
+        # The local engine already uses every core, and each fork would load the kernels again.
+        workers = luigi.interface.core().workers if cluster else 1
+        return TaskSession(store, local, cluster, workers=workers, display=_display.get() or Display(self))
+
+    def _cluster(self, folder: str, local: LocalEngine) -> Engine | None:
+        if self.engine not in (None, "local", "hadoop"):
+            raise Refusal(f"--engine is local or hadoop, not {self.engine}.")
+        if self.engine == "hadoop" and not on_hdfs(folder):
+            raise Refusal("--engine hadoop needs an hdfs:// --out, where the cluster can reach the blocks.")
+        if self.engine == "local" or not on_hdfs(folder):
+            return None
+        from tasks.engines.hadoop.engine import HadoopEngine
+
+        return HadoopEngine.configured(local)
+
+    def show(self, message: str, fraction: float) -> None:
+        """Tell Luigi's web UI how far the task is."""
+        if not (display := _display.get()):
+            return
+        if display.task is self:
+            display.show(message, fraction)
+        else:  # the fraction is that of the task that runs this one
+            display.show(f"{self.out}: {message}", display.root.fraction)
+
+    def announcement(self) -> str:
+        """What the command prints at its end."""
+        return f"Output: {self.out}"
+
+    def on_failure(self, error: BaseException) -> str:
+        if not (explanation := explain(error, self.out)):
+            return super().on_failure(error)
+        log.error("error: %s", explanation)
+        return explanation
+
+
+@CommandTask.event_handler(luigi.Event.PROCESS_FAILURE)
+def _tell_death(task: CommandTask, message: str) -> None:
+    if task.is_command:  # Luigi logs this below the level that a command shows
+        log.error("error: %s. The same command continues the run.", message)
+
+
+@CommandTask.event_handler(luigi.Event.SUCCESS)
+@CommandTask.event_handler(luigi.Event.DEPENDENCY_PRESENT)
+def _announce(task: CommandTask) -> None:
+    if task.is_command:
+        print(task.announcement(), flush=True)

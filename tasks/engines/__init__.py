@@ -1,0 +1,1 @@
+"""What runs jobs. Workers import this, so it imports nothing."""
