@@ -9,7 +9,9 @@ from matrixops.errors import flag
 from matrixops.storage.paths import location
 
 
-class _Number:
+class _Checked:
+    """Refuses text that cannot be parsed, by the option's name."""
+
     expected: str
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -25,15 +27,25 @@ class _Number:
             raise SystemExit(f"error: {self.option} takes {self.expected}, not {text!r}.") from None
 
 
-class Whole(_Number, luigi.OptionalIntParameter):
+class Whole(_Checked, luigi.OptionalIntParameter):
     expected = "a whole number"
 
 
-class Real(_Number, luigi.OptionalFloatParameter):
+class Real(_Checked, luigi.OptionalFloatParameter):
     expected = "a number"
 
     def normalize(self, value: Any) -> float | None:
         return None if value is None else float(value)  # 1 and 1.0 would be two tasks
+
+
+class Switch(_Checked, luigi.OptionalBoolParameter):
+    """Takes `--name`, `--name true` and `--name false`."""
+
+    expected = "true or false"
+    parsing = luigi.BoolParameter.EXPLICIT_PARSING
+
+    def normalize(self, value: Any) -> bool | None:
+        return self.parse(value) if value is None or isinstance(value, str) else bool(value)
 
 
 class Text(luigi.OptionalParameter):
