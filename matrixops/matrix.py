@@ -10,7 +10,7 @@ Block `i` of the name `X` holds the rows from `cuts[0][i]` up to `cuts[0][i + 1]
 import math
 from dataclasses import asdict, dataclass
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
@@ -18,6 +18,24 @@ from matrixops.storage import blocks
 from matrixops.storage.stores import Store
 
 MAX_SIZE = 2**31 - 1  # of one mode; indices are int32
+
+
+class Details(TypedDict, total=False):
+    """What reading the input found out. Each list has an item for each mode."""
+
+    modes: list[str]  # the header's names for them
+    axes: list[list[str]]  # which of "ids" and "names" are stored
+    transposed: bool
+    weighting: str
+    complete: bool  # the input lists every cell
+    duplicates: int  # entries whose cell was listed before
+    repeats: bool  # whether those were kept, rather than summed
+    zeros: int  # stored values that are zero
+    gaps: int  # stored values that are NaN
+    empty: list[int]  # indices without an entry
+    dropped: list[int]  # ids that were not among the known ones
+    shared: list[int]  # known ids that the input has too
+    read_as: dict[str, Any]  # the reading options that new data for a model of this matrix inherits
 
 
 @dataclass(frozen=True)
@@ -32,7 +50,7 @@ class Matrix:
     squares: float  # ||X||^2
     minimum: float  # of the stored values
     maximum: float
-    details: dict[str, Any]  # the readers' own: names of modes, ids, weighting
+    details: Details
 
     def save(self, store: Store, folder: str) -> None:
         with store.publish(folder) as write:

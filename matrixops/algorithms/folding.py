@@ -14,8 +14,7 @@ from matrixops.arrays import frozen
 from matrixops.expressions import Expr, rowwise, stored
 from matrixops.ingest import rows
 from matrixops.kernels.compiling import kernel
-from matrixops.kernels.rows import Piece, Tiles, to_block
-from matrixops.scoring.cells import rows_at
+from matrixops.kernels.rows import Piece, Tiles, rows_at, to_block
 
 Array = np.ndarray
 Weights = float | list[float]  # for all components, or for each

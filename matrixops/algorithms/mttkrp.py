@@ -10,7 +10,7 @@ from matrixops.arrays import frozen
 from matrixops.expressions import Expr, rowwise, summed
 from matrixops.kernels import products
 from matrixops.kernels.compiling import kernel
-from matrixops.kernels.rows import Sparse, Tile, Tiles
+from matrixops.kernels.rows import Sparse, Tile, Tiles, row_of_entries, rows_at
 from matrixops.kernels.vectors import Lanes, load, store, zero
 
 BATCH_BYTES = 2**24
@@ -39,7 +39,7 @@ def gather(X: Sparse, *others: Tiles) -> Array:
     out = arrays.zeros((len(X.indptr) - 1, first.shape[1]), first.dtype)
     if (factors := _broadcast(others)) is None:
         target = Tile(0, len(out), out)
-        _add_streamed(target, _row_of_entries(X), X.values, list(zip(X.indices.T, others, strict=True)))
+        _add_streamed(target, row_of_entries(X.indptr), X.values, list(zip(X.indices.T, others, strict=True)))
         return out
     for column, width, _ in products.strips(out):
         _gather(X.indptr, X.indices, X.values, factors, out, column, width)
@@ -48,7 +48,7 @@ def gather(X: Sparse, *others: Tiles) -> Array:
 
 def scatter(out: Tile, X: Sparse, U: Array, *others: Tiles, mode: int) -> None:
     if (factors := _broadcast(others)) is None or len(out.rows) < out.size:
-        indices = [_row_of_entries(X), *X.indices.T]
+        indices = [row_of_entries(X.indptr), *X.indices.T]
         target = indices.pop(mode)
         _add_streamed(out, target, X.values, list(zip(indices, ([Tile(0, len(U), U)], *others), strict=True)))
         return
@@ -61,26 +61,14 @@ def _broadcast(factors: Sequence[Tiles]) -> tuple[Array, ...] | None:
     return tuple(frozen(tile.rows) for tile in firsts) if all(t.stop == t.size for t in firsts) else None
 
 
-def _row_of_entries(X: Sparse) -> Array:
-    return np.repeat(np.arange(len(X.indptr) - 1, dtype=np.int32), np.diff(X.indptr))
-
-
 def _add_streamed(out: Tile, target: Array, values: Array, factors: list[tuple[Array, Tiles]]) -> None:
     """For factors too large to hold: a batch of entries meets their blocks one at a time."""
     wanted = np.flatnonzero((target >= out.start) & (target < out.stop))
     step = BATCH_BYTES // out.rows[0].nbytes
     for batch in (wanted[start : start + step] for start in range(0, len(wanted), step)):
-        rows = reduce(np.multiply, (_lookup(indices[batch], tiles, out.rows) for indices, tiles in factors))
+        rows = reduce(np.multiply, (rows_at(indices[batch], tiles) for indices, tiles in factors))
         one_each = Sparse(*map(frozen, (np.arange(len(batch) + 1), target[batch], values[batch])))
         products.scatter(out, one_each, rows)
-
-
-def _lookup(indices: Array, tiles: Tiles, like: Array) -> Array:
-    rows = np.empty((len(indices), like.shape[1]), like.dtype)
-    for tile in tiles:
-        inside = np.flatnonzero((indices >= tile.start) & (indices < tile.stop))
-        rows[inside] = tile.rows[indices[inside] - tile.start]
-    return rows
 
 
 @kernel

@@ -12,18 +12,18 @@ from matrixops.matrix import Matrix
 from matrixops.storage import blocks
 from matrixops.storage.stores import Store, Write
 
-Policy = Literal["extend", "drop"]
+OnUnknown = Literal["extend", "drop"]  # what becomes of ids that are not among the known ones
 
 INTEGER = r"0|-?[1-9][0-9]{0,18}"  # as an int64 prints, so 007 and +7 are not
 
 
 @dataclass(frozen=True)
-class Axis:
+class Legend:
     ids: np.ndarray | None = None  # unique; None stands for 0, 1, 2...
     names: np.ndarray | None = None  # what to show, where that is not the id
 
     @classmethod
-    def of(cls, labels: list[str], names: list[str] | None = None) -> "Axis":
+    def of(cls, labels: list[str], names: list[str] | None = None) -> "Legend":
         """Labels that repeat cannot be ids, so they are only shown."""
         shown = None if names is None or names == labels else np.array(names, object)
         if len(set(labels)) < len(labels):
@@ -43,9 +43,9 @@ def typed(labels: list[str]) -> np.ndarray:
     return np.array(labels, object)
 
 
-def write_axis(write: Write, mode: int, axis: Axis) -> list[str]:
+def write_legend(write: Write, mode: int, legend: Legend) -> list[str]:
     """Returns the names of the blocks written."""
-    present = {name: labels for name, labels in vars(axis).items() if labels is not None}
+    present = {name: labels for name, labels in vars(legend).items() if labels is not None}
     for name, labels in present.items():
         write(
             name, mode, {"numbers": labels} if labels.dtype.kind == "i" else blocks.from_json(labels.tolist())
@@ -53,9 +53,9 @@ def write_axis(write: Write, mode: int, axis: Axis) -> list[str]:
     return list(present)
 
 
-def read_axis(store: Store, folder: str, mode: int, present: list[str]) -> Axis:
+def read_legend(store: Store, folder: str, mode: int, present: list[str]) -> Legend:
     found = {name: store.read(folder, name, mode) for name in present}
-    return Axis(
+    return Legend(
         **{
             name: block["numbers"].copy() if "numbers" in block else np.array(blocks.to_json(block), object)
             for name, block in found.items()
@@ -63,9 +63,9 @@ def read_axis(store: Store, folder: str, mode: int, present: list[str]) -> Axis:
     )
 
 
-def axis_of(store: Store, matrix: Matrix, mode: int) -> Axis:
+def axis_of(store: Store, matrix: Matrix, mode: int) -> Legend:
     present = matrix.details["axes"][mode] if "axes" in matrix.details else []
-    return read_axis(store, f"{posixpath.dirname(matrix.folder)}/ids", mode, present)
+    return read_legend(store, f"{posixpath.dirname(matrix.folder)}/ids", mode, present)
 
 
 def ids(store: Store, matrix: Matrix, mode: int) -> np.ndarray:
@@ -79,7 +79,7 @@ def copy_axes(source: Store, matrix: Matrix, store: Store, folder: str) -> None:
     if any(matrix.details["axes"]) and not store.has(f"{folder}/ids"):
         with store.publish(f"{folder}/ids") as write:
             for mode in range(len(matrix.shape)):
-                write_axis(write, mode, axis_of(source, matrix, mode))
+                write_legend(write, mode, axis_of(source, matrix, mode))
 
 
 def mode_names(matrix: Matrix) -> list[str]:
@@ -98,27 +98,29 @@ def locate(known: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def align(
-    axis: Axis, size: int, declared: bool, known: np.ndarray, policy: Policy
-) -> tuple[np.ndarray | None, Axis, int]:
-    """New positions for an axis's indices (None if they stay, -1 if dropped), and the new axis and size."""
-    if axis.ids is None:
-        return _by_position(size, declared, known, policy)
-    positions = locate(known, axis.ids)
+    legend: Legend, size: int, declared: bool, known: np.ndarray, on_unknown: OnUnknown
+) -> tuple[np.ndarray | None, Legend, int]:
+    """New positions for a mode's indices (None if they stay, -1 if dropped), and the new legend and size."""
+    if legend.ids is None:
+        return _by_position(size, declared, known, on_unknown)
+    positions = locate(known, legend.ids)
     unknown = positions < 0
-    if policy == "drop" or not unknown.any():
-        return positions, Axis(known), len(known)
+    if on_unknown == "drop" or not unknown.any():
+        return positions, Legend(known), len(known)
     positions[unknown] = len(known) + np.arange(unknown.sum())
-    if known.dtype.kind == axis.ids.dtype.kind == "i":
-        extended = np.concatenate([known, axis.ids[unknown]])
+    if known.dtype.kind == legend.ids.dtype.kind == "i":
+        extended = np.concatenate([known, legend.ids[unknown]])
     else:
-        extended = np.array([*map(str, known), *map(str, axis.ids[unknown])], object)
-    return positions, Axis(extended), len(extended)
+        extended = np.array([*map(str, known), *map(str, legend.ids[unknown])], object)
+    return positions, Legend(extended), len(extended)
 
 
-def _by_position(size: int, declared: bool, known: np.ndarray, policy: Policy) -> tuple[None, Axis, int]:
+def _by_position(
+    size: int, declared: bool, known: np.ndarray, on_unknown: OnUnknown
+) -> tuple[None, Legend, int]:
     unnamed = known.dtype.kind == "i" and np.array_equal(known, np.arange(len(known)))
-    if size == len(known) or (unnamed and (policy == "extend" or (size < len(known) and not declared))):
-        return None, Axis() if unnamed else Axis(known), max(size, len(known))
+    if size == len(known) or (unnamed and (on_unknown == "extend" or (size < len(known) and not declared))):
+        return None, Legend() if unnamed else Legend(known), max(size, len(known))
     raise Refusal(
         f"The data has {size:,} unnamed indices where {len(known):,} are expected. "
         "To match them, name them with --row-names or --column-names."

@@ -2,14 +2,13 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from matrixops.ingest import rows
 from matrixops.ingest.weighting import Weighting
 from matrixops.job import Context, Job, reference
-from matrixops.matrix import Layout, Matrix
+from matrixops.matrix import Details, Layout, Matrix
 from matrixops.storage.blocks import Block
 from matrixops.storage.paths import files_at
 from matrixops.storage.stores import Store
@@ -39,7 +38,7 @@ def finish_job(
     `weighting` is its name and the folder of its `weights`. A `root` is that of another store to read from.
     """
     arguments = {"buckets": buckets, "cuts": cuts[0], "columns": cuts[1][-1], "dense": dense, "root": root}
-    arguments |= {"sorted": sorted_in, "dtype": layout.dtype, "weighting": weighting and weighting[0]}
+    arguments |= {"dtype": layout.dtype, "weighting": weighting and weighting[0]}
     return Job(
         "Block",
         "the sorted rows",
@@ -48,7 +47,7 @@ def finish_job(
         len(cuts[0]) - 1,
         reference(summarize),
         keys=1,
-        inputs=({} if root else {"X": sorted_in}) | ({"weights": weighting[1]} if weighting else {}),
+        inputs={"X": sorted_in} | ({"weights": weighting[1]} if weighting else {}),
         arguments=arguments,
         peak=layout.memory // 4,
         on_driver=bool(root) and not files_at(root).reaches_cluster,
@@ -60,7 +59,7 @@ def finish(context: Context, index: int) -> Iterator[tuple[int, Block]]:
     store = context.shared("store", lambda: FileStore(given["root"])) if given["root"] else context.store
     buckets, (start, stop) = given["buckets"], given["cuts"][index : index + 2]
     parts = [
-        rows.cut(store.read(given["sorted"], "X", n), max(start - buckets[n], 0), stop - buckets[n])
+        rows.cut(store.read(context.job.inputs["X"], "X", n), max(start - buckets[n], 0), stop - buckets[n])
         for n in range(bisect_right(buckets, start) - 1, bisect_left(buckets, stop))
     ]
     if given["weighting"]:
@@ -98,13 +97,12 @@ def summarize(context: Context, _: int, records: Iterator[Block]) -> None:
     context.write("summary", 0, rows.join(list(records)))
 
 
-def describe(
-    store: Store, folder: str, cuts: Cuts, dtype: str, dense: bool, details: dict[str, Any]
-) -> Matrix:
+def describe(store: Store, folder: str, cuts: Cuts, dtype: str, dense: bool, details: Details) -> Matrix:
     summary = store.read(folder, "summary")
     total, squares, _, _, zeros, gaps = summary["figures"].sum(axis=0).tolist()
     entries = int(summary["counts"].sum())
     low, high = summary["figures"][:, 2].min(), summary["figures"][:, 3].max()
     low, high = (float(low), float(high)) if low <= high else (0.0, 0.0)
-    shape, details = tuple(mode[-1] for mode in cuts), details | {"zeros": int(zeros), "gaps": int(gaps)}
+    shape = tuple(mode[-1] for mode in cuts)
+    details = details | {"zeros": int(zeros), "gaps": int(gaps)}
     return Matrix(folder, shape, cuts, dtype, dense, entries, total, squares, low, high, details)

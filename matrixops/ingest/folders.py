@@ -9,7 +9,7 @@ import numpy as np
 from matrixops.ingest import axes, rows
 from matrixops.ingest.finishing import Cuts, cuts_for, describe, finish_job
 from matrixops.ingest.options import Needs
-from matrixops.ingest.source import Chunk, Source
+from matrixops.ingest.source import Chunk, Input
 from matrixops.job import Runner, reference
 from matrixops.matrix import Layout, Matrix
 from matrixops.runs.checkpoints import BLOCKS
@@ -34,19 +34,24 @@ class Ingested:
         store = FileStore(location(path))
         return cls(store, replace(Matrix.open(store, f"{INGESTED}/matrix"), folder=f"{INGESTED}/blocks"))
 
-    def source(self) -> Source:
+    @property
+    def blocks(self) -> str:
+        return self.store.path(self.matrix.folder)
+
+    def source(self) -> Input:
         matrix = self.matrix
         found = {mode: axes.axis_of(self.store, matrix, mode) for mode in range(len(matrix.shape))}
-        return Source(
+        return Input(
             self.store.root,
             "rows",
             list(matrix.shape),
             matrix.entries,
             reader=reference(read_block),
             setup=self.store.root,
+            blocks=self.blocks,
             parts=list(range(len(matrix.cuts[0]) - 1)),
             modes=axes.mode_names(matrix),
-            axes={mode: axis for mode, axis in found.items() if len(axis)},
+            axes={mode: legend for mode, legend in found.items() if len(legend)},
             complete=matrix.details["complete"],
         )
 
@@ -74,7 +79,7 @@ class Ingested:
         if not (cuts[0] == matrix.cuts[0] and layout.dtype == matrix.dtype and self._link(store, blocks)):
             old = list(matrix.cuts[0])
             runner.run(
-                [finish_job(matrix.folder, old, cuts, matrix.dense, layout, blocks, root=self.store.root)]
+                [finish_job(self.blocks, old, cuts, matrix.dense, layout, blocks, root=self.store.root)]
             )
         axes.copy_axes(self.store, matrix, store, folder)
         return describe(store, blocks, cuts, layout.dtype, matrix.dense, matrix.details)

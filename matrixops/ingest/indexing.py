@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Axis, Policy, align, write_axis
+from matrixops.ingest.axes import Legend, OnUnknown, align, write_legend
 from matrixops.ingest.labels import merge_integers, merge_strings
 from matrixops.ingest.parsing import SAMPLES, labels_as_strings
-from matrixops.ingest.source import Source, check_rows, check_shape, log
+from matrixops.ingest.source import Input, check_rows, check_shape, log
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
 from matrixops.storage.stores import Store, Write
 
-Known = Mapping[int, tuple[np.ndarray, Policy]]
+Known = Mapping[int, tuple[np.ndarray, OnUnknown]]
 
 
 @dataclass
-class Plan:
+class Indexing:
     """`mapped`, `base` and `chunks` speak of the chunks' modes, and the rest of the result's."""
 
     shape: list[int]
@@ -39,12 +39,12 @@ class Plan:
 @dataclass
 class Indexer:
     store: Store
-    source: Source
+    source: Input
     notes: list[dict[str, Any]]
     parsed: str
     memory: int
 
-    def plan(self, write: Write, ids_folder: str, transpose: bool, known: Known) -> Plan:
+    def index(self, write: Write, ids_folder: str, transpose: bool, known: Known) -> Indexing:
         """Writes `positions` for modes and `codes` for chunks, and publishes the ids."""
         source, swapped = self.source, transpose != self.source.turned
         self._check_lines()
@@ -53,11 +53,11 @@ class Indexer:
         check_shape(source.name, list(sizes))
         order = [1, 0] if swapped else list(range(len(sizes)))
         dropped, shared = [0] * len(sizes), [0] * len(sizes)
-        for final, (ids, policy) in known.items():
+        for final, (ids, on_unknown) in known.items():
             mode = order[final]
             shared[final] = min(sizes[mode], len(ids))  # if they are matched by position
             moved, axes[mode], sizes[mode] = align(
-                axes[mode], sizes[mode], bool(source.shape[mode]), ids, policy
+                axes[mode], sizes[mode], bool(source.shape[mode]), ids, on_unknown
             )
             if moved is not None:
                 dropped[final] = int((moved < 0).sum())
@@ -77,7 +77,7 @@ class Indexer:
         shuffled |= source.complete and shape[1:] != source.shape[1:]
         buckets = self._buckets(order[0], base, starts, positions, shape[0]) if shuffled else starts
         labelled = source.kind == "labels"
-        return Plan(
+        return Indexing(
             shape, present, dropped, swapped, labelled, base, list(positions), chunks, shuffled, buckets,
             shared,
         )  # fmt: skip
@@ -107,16 +107,16 @@ class Indexer:
             raise Refusal(f"{source.name} has both an index 0 and an index equal to its size. Use one base.")
         return base, [size or need for size, need in zip(sizes, needed, strict=True)]
 
-    def _axes(self, write: Write, sizes: list[int]) -> tuple[list[Axis], dict[int, np.ndarray]]:
+    def _axes(self, write: Write, sizes: list[int]) -> tuple[list[Legend], dict[int, np.ndarray]]:
         """Fills in the sizes of labelled modes."""
         source, axes, positions = self.source, [], {}
         for mode in range(len(sizes)):
-            own = Axis()
+            own = Legend()
             if source.kind == "labels":
                 ids, positions[mode] = self._merge(write, mode)
-                own, sizes[mode] = Axis(ids), len(ids)
+                own, sizes[mode] = Legend(ids), len(ids)
             elif mode == 0 and self.notes[0]["strings"]:
-                own = Axis.of([label for labels in self._strings(0) for label in labels.to_pylist()])
+                own = Legend.of([label for labels in self._strings(0) for label in labels.to_pylist()])
             in_file = 1 - mode if source.turned else mode
             given = source.axes.get(in_file)
             if read := source.unsized.get(in_file):
@@ -130,7 +130,7 @@ class Indexer:
                 self._check_no_total(axes[-1], mode)
         return axes, positions
 
-    def _check_unnamed(self, own: Axis, mode: int) -> None:
+    def _check_unnamed(self, own: Legend, mode: int) -> None:
         """Labels that count from 0 or 1 without a gap are positions in all but name."""
         if self.source.kind != "labels" or own.ids is None:
             return
@@ -140,9 +140,13 @@ class Indexer:
                 f"The {what}s of {self.source.name} have ids of their own. Leave out --{what}-names."
             )
 
-    def _check_no_total(self, axis: Axis, mode: int) -> None:
+    def _check_no_total(self, legend: Legend, mode: int) -> None:
         """Spreadsheets add one. The name alone proves nothing, since "total" is also a term."""
-        if axis.ids is None or len(axis) < 3 or not re.search("(?i)total|^sum|^all$", str(axis.ids[-1])):
+        if (
+            legend.ids is None
+            or len(legend) < 3
+            or not re.search("(?i)total|^sum|^all$", str(legend.ids[-1]))
+        ):
             return
         sums, lasts = [], []
         for notes in (notes for notes in self.notes if notes["rows"]):
@@ -153,7 +157,7 @@ class Indexer:
         if np.allclose(whole, 2 * last, rtol=1e-3, atol=0):
             what = "column" if mode else "row"
             raise Refusal(
-                f"The last {what} of {self.source.name}, {axis.ids[-1]}, adds up the others. Remove it."
+                f"The last {what} of {self.source.name}, {legend.ids[-1]}, adds up the others. Remove it."
             )
 
     def _labels(self) -> Iterator[Block]:
@@ -172,13 +176,13 @@ class Indexer:
             return merge_strings(self._strings(mode), coded)
         return merge_integers(lambda: (block[f"numbers-{mode}"] for block in self._labels()), coded)
 
-    def _publish(self, axes: list[Axis], folder: str) -> list[list[str]]:
+    def _publish(self, axes: list[Legend], folder: str) -> list[list[str]]:
         if not any(map(len, axes)):
             return [[] for _ in axes]
         if self.store.has(folder):
             self.store.remove(folder)
         with self.store.publish(folder) as write:
-            return [write_axis(write, mode, axis) for mode, axis in enumerate(axes)]
+            return [write_legend(write, mode, legend) for mode, legend in enumerate(axes)]
 
     def _buckets(
         self, mode: int, base: int, starts: list[int], positions: dict[int, np.ndarray], rows: int
@@ -201,5 +205,5 @@ def bucket_entries(memory: int, total: int) -> int:
     return min(max(memory // 256, 2**15), max(total // 32, 2**18))
 
 
-def read_plan(store: Store, folder: str) -> Plan:
-    return Plan(**blocks.to_json(store.read(folder, "plan")))
+def read_indexing(store: Store, folder: str) -> Indexing:
+    return Indexing(**blocks.to_json(store.read(folder, "plan")))

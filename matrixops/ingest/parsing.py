@@ -1,15 +1,13 @@
 """First step: read the input into chunks, and take notes on each."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from matrixops.arrow import to_arrow
-from matrixops.errors import Refusal
 from matrixops.ingest import rows
-from matrixops.ingest.source import Chunk, Source
+from matrixops.ingest.source import Chunk, Input
 from matrixops.job import Context, Job, Runner, reference, resolve
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
@@ -19,33 +17,33 @@ from matrixops.storage.stores import Write
 SAMPLES = 64  # cells of each chunk, from which the sort's buckets are drawn
 
 
-def parse(runner: Runner, source: Source, folder: str) -> list[dict[str, Any]]:
+def parse(runner: Runner, source: Input, folder: str) -> list[dict[str, Any]]:
     """Writes `chunk-PART` and `labels-PART` blocks. Returns the notes on every chunk, in order."""
     size = min(max(runner.memory // 64, 2**16), 2**22)
     if not source.chunks:
         arguments = {"reader": source.reader, "setup": source.setup, "parts": source.parts, "size": size}
-        job = Job("Parse", "the input", folder, reference(parse_part), len(source.parts), arguments=arguments)
-        runner.run([replace(job, peak=8 * size, on_driver=not files_at(source.name).reaches_cluster)])
+        job = Job(
+            "Parse",
+            "the input",
+            folder,
+            reference(parse_part),
+            len(source.parts),
+            inputs={"X": source.blocks} if source.blocks else {},
+            arguments=arguments,
+            peak=8 * size,
+            on_driver=not files_at(source.name).reaches_cluster,
+        )
+        runner.run([job])
     elif not runner.store.has(folder):
         with runner.store.publish(folder) as write:
             _keep(write, 0, source.chunks(2 * size))
     parts = [blocks.to_json(runner.store.read(folder, "notes", n)) for n in range(len(source.parts) or 1)]
-    if refusals := [part["refusal"] for part in parts if "refusal" in part]:
-        raise Refusal(refusals[0])
     return [notes for part in parts for notes in part["chunks"]]
 
 
 def parse_part(context: Context, part: int) -> None:
     given = context.arguments
-    try:
-        _keep(
-            context.write, part, resolve(given["reader"])(given["setup"], given["parts"][part], given["size"])
-        )
-    except Refusal as refusal:
-        if context.job.on_driver:
-            raise
-        # Hadoop would retry a failure, and bury the message in a traceback.
-        context.write("notes", part, blocks.from_json({"refusal": str(refusal)}))
+    _keep(context.write, part, resolve(given["reader"])(given["setup"], given["parts"][part], given["size"]))
 
 
 def _keep(write: Write, part: int, chunks: Iterable[Chunk]) -> None:

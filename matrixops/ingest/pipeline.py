@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from matrixops.errors import DamagedBlock, Refusal
-from matrixops.ingest.axes import read_axis
+from matrixops.ingest.axes import read_legend
 from matrixops.ingest.finishing import cuts_for, describe, finish_job
 from matrixops.ingest.folders import INGESTED, Ingested, is_ingested, worth_dense
-from matrixops.ingest.indexing import Indexer, Known, Plan, read_plan
+from matrixops.ingest.indexing import Indexer, Indexing, Known, read_indexing
 from matrixops.ingest.options import Needs, Reading
 from matrixops.ingest.parsing import parse
 from matrixops.ingest.readers import open_source
-from matrixops.ingest.sorting import Rules, sort_job
-from matrixops.ingest.source import Source, check_rows, check_shape, log
+from matrixops.ingest.sorting import ValuePolicy, sort_job
+from matrixops.ingest.source import Input, check_rows, check_shape, log
 from matrixops.ingest.weighting import Weighting, weighting_of
 from matrixops.job import Runner
-from matrixops.matrix import Layout, Matrix
+from matrixops.matrix import Details, Layout, Matrix
 from matrixops.storage import blocks
 from matrixops.storage.paths import files_at
 from matrixops.storage.scratch import ScratchStore
@@ -98,7 +98,7 @@ class Overlay(ScratchStore):
 
 @dataclass
 class Ingestion:
-    source: Source
+    source: Input
     reading: Reading
     needs: Needs
     layout: Layout
@@ -124,11 +124,11 @@ class Ingestion:
         return self.reading.transpose or self.source.samples_in_columns
 
     @property
-    def rules(self) -> Rules:
+    def policy(self) -> ValuePolicy:
         weighting = self.reading.weighting
         highest = LARGEST if weighting else min(float(np.finfo(self.layout.dtype).max), LARGEST)
         lowest = 0 if self.needs.nonnegative or weighting == "lognorm" else -highest
-        return Rules(
+        return ValuePolicy(
             "zero" if weighting else self.needs.absent, self.source.complete, weighting, lowest, highest
         )
 
@@ -155,14 +155,14 @@ class Ingestion:
         check_rows(source.name, source.shape[self.transpose != source.turned] or 0, self.layout.memory)
 
     def _reuse(self, runner: Runner, ingested: Ingested) -> Matrix:
-        reading, rules, earlier = self.reading, self.rules, weighting_of(ingested.store, ingested.matrix)
+        reading, policy, earlier = self.reading, self.policy, weighting_of(ingested.store, ingested.matrix)
         if earlier and (reading.weighting or reading.transpose):
             raise Refusal(
                 f"{self.source.name} is already weighted by {earlier.name}, so it cannot be weighted or "
                 "transposed again. Give the original data instead."
             )
         changed = reading.transpose or reading.weighting or reading.row_names or reading.column_names
-        if changed or self.known or not ingested.meets(self.needs, rules.lowest, rules.highest):
+        if changed or self.known or not ingested.meets(self.needs, policy.lowest, policy.highest):
             matrix = self._convert(runner)
         else:
             matrix = ingested.adopt(runner, self.layout, self.folder)
@@ -191,66 +191,67 @@ class Ingestion:
                     store, self.source, parse(worker, self.source, parsed), parsed, worker.memory
                 )
                 with store.publish(index) as write:
-                    plan = indexer.plan(write, f"{self.folder}/ids", self.transpose, self.known)
-                    write("plan", 0, blocks.from_json(asdict(plan)))
-            plan = read_plan(store, index)
-            worker.run([sort_job(plan, self.rules, parsed, index, ordered, worker.memory)])
+                    indexing = indexer.index(write, f"{self.folder}/ids", self.transpose, self.known)
+                    write("plan", 0, blocks.from_json(asdict(indexing)))
+            indexing = read_indexing(store, index)
+            worker.run([sort_job(indexing, self.policy, parsed, index, ordered, worker.memory)])
             _remove(store, parsed)
-            return self._block(worker, plan, ordered)
+            return self._block(worker, indexing, ordered)
 
-    def _block(self, runner: Runner, plan: Plan, ordered: str) -> Matrix:
-        store, rules, shape = runner.store, self.rules, tuple(plan.shape)
-        uses, duplicates, depths = self._tally(store, plan, ordered)
-        dense = rules.complete and len(shape) == 2 and rules.absent != "missing"
-        dense = dense and (rules.absent == "undecided" or worth_dense(int(uses[0].sum()), shape))
+    def _block(self, runner: Runner, indexing: Indexing, ordered: str) -> Matrix:
+        store, policy, shape = runner.store, self.policy, tuple(indexing.shape)
+        uses, duplicates, depths = self._tally(store, indexing, ordered)
+        dense = policy.complete and len(shape) == 2 and policy.absent != "missing"
+        dense = dense and (policy.absent == "undecided" or worth_dense(int(uses[0].sum()), shape))
         if self.weighting:
             self.weighting.save(store, self.folder)
-        elif rules.weighting == "tfidf":
+        elif policy.weighting == "tfidf":
             Weighting.tfidf(shape[0], uses[1]).save(store, self.folder)
-        elif rules.weighting:
+        elif policy.weighting:
             Weighting.lognorm(depths).save(store, self.folder)
-        weighting = (rules.weighting, f"{self.folder}/weights") if rules.weighting else None
+        weighting = (policy.weighting, f"{self.folder}/weights") if policy.weighting else None
         cuts, folder = cuts_for(self.layout, shape, uses[0], dense), f"{self.folder}/blocks"
-        runner.run([finish_job(ordered, plan.buckets, cuts, dense, self.layout, folder, weighting)])
+        runner.run([finish_job(ordered, indexing.buckets, cuts, dense, self.layout, folder, weighting)])
         modes = self.source.modes or [""] * len(shape)
-        details = {
+        details: Details = {
             "modes": modes[::-1] if self.transpose else modes,
-            "axes": plan.axes,
+            "axes": indexing.axes,
             "transposed": self.transpose,
-            "weighting": rules.weighting,
-            "complete": dense or (rules.complete and rules.absent == "undecided"),
+            "weighting": policy.weighting,
+            "complete": dense or (policy.complete and policy.absent == "undecided"),
             "duplicates": duplicates,
-            "repeats": rules.absent != "zero" and duplicates > 0,
+            "repeats": policy.absent != "zero" and duplicates > 0,
             "empty": [len(mode) - int(np.count_nonzero(mode)) for mode in uses],
-            "dropped": plan.dropped,
-            "shared": plan.shared,
-            # For new data that is given to a model of this one.
+            "dropped": indexing.dropped,
+            "shared": indexing.shared,
             "read_as": {name: getattr(self.reading, name) for name in MEANINGS}
-            | {"base": plan.base if self.source.base is None else None},
+            | {"base": indexing.base if self.source.base is None else None},
         }
         return describe(store, folder, cuts, self.layout.dtype, dense, details)
 
-    def _tally(self, store: Store, plan: Plan, ordered: str) -> tuple[list[np.ndarray], int, np.ndarray]:
+    def _tally(
+        self, store: Store, indexing: Indexing, ordered: str
+    ) -> tuple[list[np.ndarray], int, np.ndarray]:
         """The entries at each index of each mode, the duplicates, and for lognorm the rows' sums."""
-        uses, duplicates, depths = [np.zeros(size, np.int64) for size in plan.shape], 0, [np.empty(0)]
-        for bucket, start in enumerate(plan.buckets[:-1]):
+        uses, duplicates, depths = [np.zeros(size, np.int64) for size in indexing.shape], 0, [np.empty(0)]
+        for bucket, start in enumerate(indexing.buckets[:-1]):
             tally = store.read(ordered, "tally", bucket)
             if "fault" in tally:
                 cell = tally["fault"].tolist()
-                raise self._fault(store, plan, [start + cell[0], *cell[1:]], float(tally["value"][0]))
-            uses[0][start : plan.buckets[bucket + 1]] = tally["counts"]
+                raise self._fault(store, indexing, [start + cell[0], *cell[1:]], float(tally["value"][0]))
+            uses[0][start : indexing.buckets[bucket + 1]] = tally["counts"]
             for mode in range(1, len(uses)):
                 uses[mode][tally[f"used-{mode}"]] += tally[f"uses-{mode}"]
             duplicates += int(tally["duplicates"][0])
             depths.append(tally.get("depths", depths[0]))
         return uses, duplicates, np.concatenate(depths)
 
-    def _fault(self, store: Store, plan: Plan, cell: list[int], value: float) -> Refusal:
+    def _fault(self, store: Store, indexing: Indexing, cell: list[int], value: float) -> Refusal:
         places, counted = [], ""
         for mode, index in enumerate(cell):
-            ids = read_axis(store, f"{self.folder}/ids", mode, plan.axes[mode]).ids
-            places.append(str(index + plan.base if ids is None else ids[index]))
-            counted = f", counting from {plan.base}" if ids is None else counted
+            ids = read_legend(store, f"{self.folder}/ids", mode, indexing.axes[mode]).ids
+            places.append(str(index + indexing.base if ids is None else ids[index]))
+            counted = f", counting from {indexing.base}" if ids is None else counted
         usual = ["row", "column", *["index"] * len(cell)][: len(cell)]
         modes = self.source.modes if any(self.source.modes) else usual
         places = places[::-1] if self.transpose else places  # as the file has them
@@ -261,7 +262,7 @@ class Ingestion:
             )
         elif math.isinf(value):
             remedy = "It is infinite: correct it or leave it out."
-        elif value < 0 == self.rules.lowest:
+        elif value < 0 == self.policy.lowest:
             model = (self.needs.model or "This model") if self.needs.nonnegative else "--weighting lognorm"
             remedy = f"{model} takes no negative values; ConvexNMF, FlexiFaCT and CP do."
         else:
@@ -272,7 +273,7 @@ class Ingestion:
     def _checked(self, matrix: Matrix) -> Matrix:
         if not math.isfinite(matrix.squares):
             raise Refusal(f"The values of {self.source.name} are too small to weight. Scale the data up.")
-        if matrix.squares == 0 and "drop" not in (policy for _, policy in self.known.values()):
+        if matrix.squares == 0 and "drop" not in (unknown for _, unknown in self.known.values()):
             raise Refusal(
                 f"{self.source.name} holds nothing to factorize: it is empty, or its values are all zero "
                 f"(or too small to square in {matrix.dtype})."

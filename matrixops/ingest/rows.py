@@ -11,6 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from matrixops import arrays
+from matrixops.kernels.rows import from_block, row_of_entries, row_range, to_block
 from matrixops.storage.blocks import Block
 
 
@@ -36,7 +37,7 @@ def further_indices(block: Block) -> list[np.ndarray]:
 
 
 def row_of_each(block: Block) -> np.ndarray:
-    return np.repeat(np.arange(height(block), dtype=np.int32), np.diff(block["indptr"]))
+    return row_of_entries(block["indptr"])
 
 
 def unpack(block: Block, keep_zeros: bool = True) -> tuple[list[np.ndarray], np.ndarray]:
@@ -121,12 +122,7 @@ def select(block: Block, kept: np.ndarray) -> Block:
 
 
 def cut(block: Block, start: int, stop: int) -> Block:
-    """Some of the rows, as views."""
-    if is_dense(block):
-        return {"values": block["values"][start:stop]}
-    indptr = block["indptr"][start : stop + 1].astype(np.int64)
-    span = slice(indptr[0], indptr[-1])
-    return {"indptr": indptr - indptr[0], "indices": block["indices"][span], "values": block["values"][span]}
+    return to_block(row_range(from_block(block), start, stop))
 
 
 def sparse(block: Block, keep_zeros: bool) -> Block:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from matrixops.ingest import rows
-from matrixops.ingest.indexing import Plan, bucket_entries
+from matrixops.ingest.indexing import Indexing, bucket_entries
 from matrixops.job import Context, Job, reference
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
@@ -17,7 +17,7 @@ BYTES_PER_ENTRY = 64  # at the height of a sort
 
 
 @dataclass(frozen=True)
-class Rules:
+class ValuePolicy:
     absent: str
     complete: bool
     weighting: str
@@ -25,23 +25,25 @@ class Rules:
     highest: float
 
 
-def sort_job(plan: Plan, rules: Rules, parsed: str, index: str, folder: str, memory: int) -> Job:
+def sort_job(
+    indexing: Indexing, policy: ValuePolicy, parsed: str, index: str, folder: str, memory: int
+) -> Job:
     """Writes `X` and `tally` blocks."""
-    most = bucket_entries(memory, sum(chunk["entries"] for chunk in plan.chunks))
+    most = bucket_entries(memory, sum(chunk["entries"] for chunk in indexing.chunks))
     groups: dict[int, list[int]] = defaultdict(list)
-    for number, seen in enumerate(np.cumsum([chunk["entries"] for chunk in plan.chunks]).tolist()):
+    for number, seen in enumerate(np.cumsum([chunk["entries"] for chunk in indexing.chunks]).tolist()):
         groups[seen // most].append(number)
     maps = list(groups.values())
     return Job(
         "Sort",
         "the entries by row",
         folder,
-        reference(route if plan.shuffled else settle_in_place),
+        reference(route if indexing.shuffled else settle_in_place),
         len(maps),
-        reference(gather) if plan.shuffled else None,
-        len(plan.buckets) - 1 if plan.shuffled else 0,
+        reference(gather) if indexing.shuffled else None,
+        len(indexing.buckets) - 1 if indexing.shuffled else 0,
         inputs={"parsed": parsed, "index": index},
-        arguments={"rules": asdict(rules), "groups": maps},
+        arguments={"policy": asdict(policy), "groups": maps},
         peak=BYTES_PER_ENTRY * most,
     )
 
@@ -50,12 +52,12 @@ def _shared(context: Context, name: str, index: int) -> Block:
     return context.shared((name, index), lambda: context.store.read(context.job.inputs["index"], name, index))
 
 
-def _plan(context: Context) -> Plan:
-    return context.shared("plan", lambda: Plan(**blocks.to_json(_shared(context, "plan", 0))))
+def _indexing(context: Context) -> Indexing:
+    return context.shared("plan", lambda: Indexing(**blocks.to_json(_shared(context, "plan", 0))))
 
 
 def _take_chunk(context: Context, number: int) -> Block:
-    chunk = _plan(context).chunks[number]
+    chunk = _indexing(context).chunks[number]
     address: Any = (context.job.inputs["parsed"], f"chunk-{chunk['part']}", chunk["index"])
     block = context.store.read(*address)
     context.store.discard(*address)
@@ -80,33 +82,33 @@ def route(context: Context, group: int) -> Iterator[tuple[int, Block]]:
 
 def _final_entries(context: Context, number: int) -> Block:
     """A chunk's entries under the indices that they have in the result, plus _base()."""
-    plan, folder = _plan(context), context.job.inputs["index"]
+    indexing, folder = _indexing(context), context.job.inputs["index"]
     indices, values = rows.unpack(
-        _take_chunk(context, number), context.arguments["rules"]["absent"] != "zero"
+        _take_chunk(context, number), context.arguments["policy"]["absent"] != "zero"
     )
-    if plan.base and plan.mapped:
-        indices = [index - plan.base for index in indices]
-    if start := plan.chunks[number]["start"]:
+    if indexing.base and indexing.mapped:
+        indices = [index - indexing.base for index in indices]
+    if start := indexing.chunks[number]["start"]:
         indices[0] = indices[0] + start
-    for mode in plan.mapped:
+    for mode in indexing.mapped:
         positions = _shared(context, "positions", mode)["values"]
-        if plan.labelled:
+        if indexing.labelled:
             positions = positions[context.store.read(folder, f"codes-{mode}", number)["values"]]
         indices[mode] = positions.take(indices[mode])
-    if any(plan.dropped):
+    if any(indexing.dropped):
         kept = np.all([index >= 0 for index in indices], axis=0)
         indices, values = [index[kept] for index in indices], values[kept]
-    return rows.entries(indices[::-1] if plan.swapped else indices, values)
+    return rows.entries(indices[::-1] if indexing.swapped else indices, values)
 
 
-def _base(plan: Plan) -> int:
+def _base(indexing: Indexing) -> int:
     """Of the indices in the shuffle. Taking it off before would cost a copy."""
-    return 0 if plan.mapped else plan.base
+    return 0 if indexing.mapped else indexing.base
 
 
 def _divide(context: Context, block: Block) -> Iterator[tuple[int, Block]]:
-    plan, first = _plan(context), block["0"]
-    cuts = np.array(plan.buckets, np.int32) + _base(plan)
+    indexing, first = _indexing(context), block["0"]
+    cuts = np.array(indexing.buckets, np.int32) + _base(indexing)
     if len(cuts) == 2:
         bounds = np.array([0, len(first)])
     elif (first[1:] >= first[:-1]).all():
@@ -124,30 +126,30 @@ def _divide(context: Context, block: Block) -> Iterator[tuple[int, Block]]:
 
 
 def gather(context: Context, bucket: int, records: Iterator[Block]) -> None:
-    plan = _plan(context)
-    start, stop = plan.buckets[bucket : bucket + 2]
-    nothing = rows.entries([np.empty(0, np.int32)] * len(plan.shape), np.empty(0))
+    indexing = _indexing(context)
+    start, stop = indexing.buckets[bucket : bucket + 2]
+    nothing = rows.entries([np.empty(0, np.int32)] * len(indexing.shape), np.empty(0))
     indices, values = rows.unpack(rows.join(list(records) or [nothing]))
     for mode, index in enumerate(indices):
-        index -= _base(plan) + (0 if mode else start)
+        index -= _base(indexing) + (0 if mode else start)
     block = rows.pack(indices, values, stop - start)
     del indices, values
     _settle(context, bucket, block)
 
 
 def _settle(context: Context, bucket: int, block: Block) -> None:
-    rules, shape, duplicates = Rules(**context.arguments["rules"]), _plan(context).shape, 0
-    if len(shape) > 2 or rules.absent == "missing" or rules.weighting:
-        block = rows.sparse(block, keep_zeros=rules.absent != "zero")
+    policy, shape, duplicates = ValuePolicy(**context.arguments["policy"]), _indexing(context).shape, 0
+    if len(shape) > 2 or policy.absent == "missing" or policy.weighting:
+        block = rows.sparse(block, keep_zeros=policy.absent != "zero")
     if not rows.is_dense(block):
-        block, duplicates = rows.tidy(block, summed=rules.absent == "zero")
-        if rules.absent == "zero":
+        block, duplicates = rows.tidy(block, summed=policy.absent == "zero")
+        if policy.absent == "zero":
             block = rows.select(block, block["values"] != 0)
-        elif rules.absent == "missing" and rules.complete:
+        elif policy.absent == "missing" and policy.complete:
             block = rows.select(block, ~np.isnan(block["values"]))
     context.write("X", bucket, block)
-    tally = _usage(block, shape) | _first_fault(block, rules) | {"duplicates": np.array([duplicates])}
-    if rules.weighting == "lognorm":
+    tally = _usage(block, shape) | _first_fault(block, policy) | {"duplicates": np.array([duplicates])}
+    if policy.weighting == "lognorm":
         tally["depths"] = np.bincount(rows.row_of_each(block), block["values"], rows.height(block))
     context.write("tally", bucket, tally)
 
@@ -167,13 +169,13 @@ def _usage(block: Block, shape: list[int]) -> Block:
     return usage
 
 
-def _first_fault(block: Block, rules: Rules) -> Block:
+def _first_fault(block: Block, policy: ValuePolicy) -> Block:
     values = block["values"]
-    if not values.size or (rules.lowest <= float(values.min()) and float(values.max()) <= rules.highest):
+    if not values.size or (policy.lowest <= float(values.min()) and float(values.max()) <= policy.highest):
         return {}
     values = values.astype(np.float64).ravel()
-    faulty = (values < rules.lowest) | (values > rules.highest)
-    if not (rules.complete and rules.absent == "undecided"):
+    faulty = (values < policy.lowest) | (values > policy.highest)
+    if not (policy.complete and policy.absent == "undecided"):
         faulty |= np.isnan(values)
     if not len(first := np.flatnonzero(faulty)[:1]):
         return {}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from matrixops.budget import format_size
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Axis
+from matrixops.ingest.axes import Legend
 from matrixops.matrix import MAX_SIZE
 from matrixops.storage.blocks import Block
 
@@ -28,7 +28,7 @@ class Chunk:
 
 
 @dataclass
-class Source:
+class Input:
     name: str
     kind: Literal["rows", "positions", "labels"]  # whole rows in order, or entries by position or by label
     shape: list[int | None]  # of the chunks; None where only reading them will tell
@@ -40,10 +40,11 @@ class Source:
     reader: str = ""
     setup: Any = None
     parts: list[Any] = field(default_factory=list)
+    blocks: str = ""  # the folder that the reader reads, if the input is already blocked
 
     modes: list[str] = field(default_factory=list)
-    axes: dict[int, Axis] = field(default_factory=dict)  # by the file's own modes
-    unsized: dict[int, Callable[..., Axis]] = field(default_factory=dict)  # names, read once sizes are known
+    axes: dict[int, Legend] = field(default_factory=dict)  # by the file's own modes
+    unsized: dict[int, Callable[..., Legend]] = field(default_factory=dict)  # read once sizes are known
     base: int | None = 0  # of positions; None is 0 if there is a 0, or else 1
     declared: int | None = None  # the number of lines that a header promises
     complete: bool = False  # it lists every cell, so NaN is its way to say "missing"

@@ -10,7 +10,7 @@ import numpy as np
 from matrixops.ingest import rows
 from matrixops.ingest.finishing import describe, measure, summarize
 from matrixops.job import Context, Job, Runner, reference
-from matrixops.matrix import Layout, Matrix
+from matrixops.matrix import Details, Layout, Matrix
 from matrixops.storage.blocks import Block
 
 STRIP_ENTRIES = 2**16
@@ -120,7 +120,12 @@ def generate(runner: Runner, recipe: Recipe, layout: Layout, folder: str) -> Mat
             peak=layout.memory // 6,
         )
         runner.run([job])
-        details = {"axes": [[] for _ in cuts], "transposed": False, "weighting": "", "complete": False}
+        details: Details = {
+            "axes": [[] for _ in cuts],
+            "transposed": False,
+            "weighting": "",
+            "complete": False,
+        }
         details |= {"duplicates": 0, "repeats": False, "dropped": []}
         describe(store, blocks, cuts, layout.dtype, False, details).save(store, f"{folder}/matrix")
     return Matrix.open(store, f"{folder}/matrix")

@@ -1,7 +1,7 @@
 """The pieces of a matrix that kernels work on: some rows of it, sparse or dense."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -53,9 +53,27 @@ def stored_values(piece: Piece) -> np.ndarray:
     return piece.values if isinstance(piece, Sparse) else piece
 
 
-def row_range(piece: Piece | range, start: int, stop: int) -> Piece | range:
+def row_of_entries(indptr: np.ndarray) -> np.ndarray:
+    return np.repeat(np.arange(len(indptr) - 1, dtype=np.int32), np.diff(indptr))
+
+
+def row_range(piece: Piece | range, start: int, stop: int) -> Any:
+    """Some of the rows, as views of the same type."""
     if not isinstance(piece, Sparse):
         return piece[start:stop]
-    first, last = piece.indptr[start], piece.indptr[stop]
-    indptr = frozen(piece.indptr[start : stop + 1] - first)
-    return Sparse(indptr, piece.indices[first:last], piece.values[first:last])
+    indptr = piece.indptr[start : stop + 1].astype(np.int64, copy=False)
+    span = slice(indptr[0], indptr[-1])
+    return Sparse(frozen(indptr - indptr[0]), piece.indices[span], piece.values[span])
+
+
+def rows_at(indices: np.ndarray, tiles: Tiles) -> np.ndarray:
+    """A copy of some rows of a matrix."""
+    rows = None
+    for tile in tiles:
+        if len(tile.rows) == tile.size:
+            return tile.rows.take(indices, axis=0)
+        rows = np.empty((len(indices), tile.rows.shape[1]), tile.rows.dtype) if rows is None else rows
+        inside = np.flatnonzero((indices >= tile.start) & (indices < tile.stop))
+        rows[inside] = tile.rows[indices[inside] - tile.start]
+    assert rows is not None
+    return rows

@@ -8,9 +8,10 @@ import numpy as np
 
 from matrixops import arrays
 from matrixops.job import Context, resolve
-from matrixops.kernels.rows import Piece, Tile, Tiles, from_block, row_range, to_block
+from matrixops.kernels.rows import Piece, Tile, from_block, row_range, to_block
 from matrixops.phases import WHOLE
 from matrixops.storage.blocks import Block
+from matrixops.tiling import StoredFactor
 
 PARTIAL = "partial"
 
@@ -87,29 +88,11 @@ def _small_values(context: Context, phase: Phase, values: Values) -> Values:
     for step in phase["small_steps"]:
         values[step["key"]] = _call(step, values)
     for whole in phase["wholes"]:
-        values[WHOLE + whole["key"]] = _tiles(context, whole)
+        factor = StoredFactor(
+            *_address(context, whole["key"]), whole["cuts"], whole["shape"][1], whole["dtype"]
+        )
+        values[WHOLE + whole["key"]] = factor.whole(context, whole["fits"])
     return values
-
-
-def _tiles(context: Context, whole: Step) -> Tiles:
-    def broadcast() -> Tiles:
-        rows = arrays.empty(tuple(whole["shape"]), whole["dtype"])
-        for tile in _Streamed(context, whole):
-            rows[tile.start : tile.stop] = tile.rows
-        return [Tile(0, len(rows), arrays.frozen(rows))]
-
-    if whole["fits"] and len(whole["cuts"]) > 2:
-        return context.shared(whole["key"], broadcast)
-    return list(_Streamed(context, whole)) if whole["fits"] else _Streamed(context, whole)
-
-
-class _Streamed:
-    def __init__(self, context: Context, whole: Step) -> None:
-        self.context, self.key, self.cuts = context, whole["key"], whole["cuts"]
-
-    def __iter__(self) -> Iterator[Tile]:
-        for index, start in enumerate(self.cuts[:-1]):
-            yield Tile(start, self.cuts[-1], read(self.context, self.key, index))
 
 
 def _zeros(total: Step, block: int | None = None) -> np.ndarray:

@@ -3,17 +3,16 @@ over their columns of the product of the cell's rows.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
 
 from matrixops import arrays
 from matrixops.job import Context, Job, reference
 from matrixops.kernels.compiling import kernel
-from matrixops.kernels.rows import Tile, Tiles
+from matrixops.kernels.rows import Tiles, rows_at
 from matrixops.kernels.vectors import Lanes, lanes, load, prefetch, total, zero
-from matrixops.storage.stores import Store, Stored
+from matrixops.tiling import StoredFactor
 
 Array = np.ndarray
 
@@ -22,67 +21,7 @@ BATCH_BYTES = 2**19  # of gathered rows at a time, so that they stay in cache
 STREAMED_BATCH_BYTES = 2**25  # where each batch reads every block of a side
 
 
-@dataclass(frozen=True)
-class Side:
-    """Plain data, as a job's argument."""
-
-    folder: str
-    name: str
-    cuts: Sequence[int]
-    width: int
-    dtype: str
-
-    @property
-    def stored(self) -> Stored:
-        return Stored(self.folder, self.name, len(self.cuts) - 1)
-
-    @property
-    def nbytes(self) -> int:
-        return self.cuts[-1] * self.width * np.dtype(self.dtype).itemsize
-
-    def tiles(self, store: Store) -> Tiles:
-        return _Blocks(store, self)
-
-    def shared(self, context: Context) -> Tiles:
-        """Whole if the job's `room` allows, and otherwise read block by block."""
-        if self.nbytes > context.arguments["room"]:
-            return self.tiles(context.store)
-        return context.shared(self.stored.address, lambda: self._whole(context.store))
-
-    def _whole(self, store: Store) -> Tiles:
-        rows = arrays.empty((self.cuts[-1], self.width), self.dtype)
-        for tile in self.tiles(store):
-            rows[tile.start : tile.stop] = tile.rows
-        return [Tile(0, len(rows), rows)]
-
-    def rows(self, store: Store, start: int, stop: int) -> Array:
-        """Some rows of one block."""
-        index = int(np.searchsorted(self.cuts, start, side="right")) - 1
-        first = self.cuts[index]
-        return store.read(self.folder, self.name, index)["values"][start - first : stop - first]
-
-
-@dataclass(frozen=True)
-class _Blocks:
-    store: Store
-    side: Side
-
-    def __iter__(self) -> Any:
-        for start, rows in zip(self.side.cuts, self.side.stored.pieces(self.store), strict=False):
-            yield Tile(start, self.side.cuts[-1], rows)
-
-
-def rows_at(indices: Array, tiles: Tiles) -> Array:
-    """A copy of some rows of a matrix."""
-    rows = None
-    for tile in tiles:
-        if len(tile.rows) == tile.size:
-            return tile.rows.take(indices, axis=0)
-        rows = np.empty((len(indices), tile.rows.shape[1]), tile.rows.dtype) if rows is None else rows
-        inside = np.flatnonzero((indices >= tile.start) & (indices < tile.stop))
-        rows[inside] = tile.rows[indices[inside] - tile.start]
-    assert rows is not None
-    return rows
+Side = StoredFactor
 
 
 def mean_row(tiles: Tiles) -> Array:
@@ -140,19 +79,31 @@ def score_job(sides: Sequence[Side], cells: str, blocks: int, folder: str, memor
     """Reads `cells` blocks, which hold a row of `indices` for each mode, and writes `scores`."""
     room = memory // 4 // len(sides)
     arguments = {"sides": list(map(asdict, sides)), "room": room}
-    inputs = {"cells": cells} | {side.name: side.folder for side in sides}
+    inputs = {"cells": cells} | folders_of(sides)
     peak = (len(sides) + 1) * (STREAMED_BATCH_BYTES if max(s.nbytes for s in sides) > room else BATCH_BYTES)
     mapper = reference(score_block)
     return Job("Score", "the cells", folder, mapper, blocks, inputs=inputs, arguments=arguments, peak=peak)
 
 
+def folders_of(factors: Sequence[StoredFactor]) -> dict[str, str]:
+    """For a job's inputs. They go by mode, because two factors may have one name."""
+    return {f"factor-{mode}": factor.folder for mode, factor in enumerate(factors)}
+
+
+def read_factors(context: Context) -> tuple[list[StoredFactor], list[Tiles]]:
+    factors = [StoredFactor(**factor) for factor in context.arguments["sides"]]
+    return factors, [factor.whole(context, factor.nbytes <= context.arguments["room"]) for factor in factors]
+
+
+def batch_bytes(tiles: list[Tiles]) -> int:
+    return BATCH_BYTES if all(isinstance(each, list) for each in tiles) else STREAMED_BATCH_BYTES
+
+
 def score_block(context: Context, index: int) -> None:
-    sides = [Side(**side) for side in context.arguments["sides"]]
-    tiles = [side.shared(context) for side in sides]
+    factors, tiles = read_factors(context)
     means = context.shared("means", lambda: list(map(mean_row, tiles)))
-    batch = BATCH_BYTES if all(isinstance(each, list) for each in tiles) else STREAMED_BATCH_BYTES
-    scores = score(context.read("cells", index)["indices"], tiles, means, batch)
-    context.write("scores", index, {"values": scores.astype(sides[0].dtype)})
+    scores = score(context.read("cells", index)["indices"], tiles, means, batch_bytes(tiles))
+    context.write("scores", index, {"values": scores.astype(factors[0].dtype)})
 
 
 def with_offsets(factor: Array, offsets: Array, mode: int, modes: int) -> Array:

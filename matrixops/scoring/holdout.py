@@ -19,7 +19,7 @@ from matrixops.ingest import axes, rows
 from matrixops.ingest.finishing import describe, measure, summarize
 from matrixops.job import Context, Job, Runner, reference
 from matrixops.matrix import Matrix
-from matrixops.scoring.cells import BATCH_BYTES, STREAMED_BATCH_BYTES, Side, score
+from matrixops.scoring.cells import Side, batch_bytes, folders_of, read_factors, score
 from matrixops.sgd.strata import scramble
 from matrixops.storage.blocks import Block
 
@@ -75,7 +75,7 @@ class Split:
         In sparse data, holding out a zero changes nothing, so the fit cannot tell which zeros were chosen.
         Their expected error is SHARE of that of all zeros, which follows from `squares` without a visit.
         """
-        inputs = {side.name: side.folder for side in sides} | {"training": training}
+        inputs = folders_of(sides) | {"training": training}
         given = {"sides": list(map(asdict, sides)), "room": runner.memory // 4 // len(sides)}
         runner.run(
             [self._job(runner, "Score", "the held-out cells", folder, compare, add_up, inputs, **given)]
@@ -164,10 +164,8 @@ def compare(context: Context, index: int) -> Records:
 
 
 def _fit_at(context: Context, cells: list[Array]) -> Array:
-    sides = [Side(**side) for side in context.arguments["sides"]]
-    tiles, no_means = [side.shared(context) for side in sides], [np.zeros(side.width) for side in sides]
-    batch = BATCH_BYTES if all(isinstance(each, list) for each in tiles) else STREAMED_BATCH_BYTES
-    return score(cells, tiles, no_means, batch)
+    factors, tiles = read_factors(context)
+    return score(cells, tiles, [np.zeros(factor.width) for factor in factors], batch_bytes(tiles))
 
 
 def add_up(context: Context, _: int, records: Iterator[Block]) -> None:

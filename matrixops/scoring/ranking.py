@@ -16,7 +16,7 @@ from matrixops.job import Context, Job, reference
 from matrixops.kernels.compiling import kernel
 from matrixops.kernels.rows import Tiles
 from matrixops.kernels.vectors import Lanes, lanes, load, maximum, store, total, zero
-from matrixops.scoring.cells import Side
+from matrixops.scoring.cells import Side, folders_of
 from matrixops.storage.blocks import Block
 
 Array = np.ndarray
@@ -61,7 +61,8 @@ def ranking_jobs(request: Request, folder: str, memory: int) -> list[Job]:
         for first, last in pairwise(request.users.cuts)
         for start in range(first, last, max(height, 1))
     ]
-    inputs = {side.name: side.folder for side in (request.users, request.items)}
+    inputs = folders_of([request.users, request.items])
+    inputs |= {f"seen-{number}": seen for number, (seen, _) in enumerate(request.seen)}
     groups = [spans[first : first + MAPS_IN_A_JOB] for first in range(0, len(spans), MAPS_IN_A_JOB)]
     return [
         Job(
@@ -84,7 +85,9 @@ def rank_span(context: Context, index: int) -> None:
     users = Side(**given["users"]).rows(context.store, start, stop)
     users = users * np.array(given["weights"], users.dtype)
     seen = _seen(context, start, stop)
-    items, scores = best_unseen(users, Side(**given["items"]).shared(context), seen, given["top"])
+    candidates = Side(**given["items"])
+    tiles = candidates.whole(context, candidates.nbytes <= given["room"])
+    items, scores = best_unseen(users, tiles, seen, given["top"])
     row, rank = np.nonzero(found := items >= 0)
     best = {"rows": row + start, "items": items[found], "ranks": rank + 1, "scores": scores[found]}
     context.write("best", index, {k: v if k == "scores" else v.astype(np.int32) for k, v in best.items()})

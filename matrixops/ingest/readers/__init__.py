@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Axis
+from matrixops.ingest.axes import Legend
 from matrixops.ingest.folders import Ingested, is_ingested
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers import arrays, paths
 from matrixops.ingest.readers.lines import Text
 from matrixops.ingest.readers.names import read_names
-from matrixops.ingest.source import Source
+from matrixops.ingest.source import Input
 from matrixops.storage.paths import files_at
 
 IN_MEMORY = "The data"
@@ -36,7 +36,7 @@ def as_array(source: Any) -> Any:
 
 def open_source(
     source: Any, reading: Reading, modes: list[str] | None = None, base: int | None = None
-) -> Source:
+) -> Input:
     """Reads no more than the top of a file that can be streamed. Given a fit's `modes`, needs no values."""
     try:
         opened = (
@@ -59,9 +59,9 @@ def open_source(
     return replace(opened, base=base) if opened.base is None else opened
 
 
-def _open(source: Any, reading: Reading, modes: list[str] | None) -> Source:
+def _open(source: Any, reading: Reading, modes: list[str] | None) -> Input:
     if isinstance(source, arrays.Labelled):
-        axes = {mode: Axis.of(labels) for mode, labels in source.labels.items()}
+        axes = {mode: Legend.of(labels) for mode, labels in source.labels.items()}
         return replace(_open(source.values, reading, modes), axes=axes)
     if not is_frame(source):
         return arrays.from_array(IN_MEMORY, as_array(source), reading.transpose)
@@ -70,7 +70,7 @@ def _open(source: Any, reading: Reading, modes: list[str] | None) -> Source:
     return open_frame(IN_MEMORY, source, reading, modes)
 
 
-def _open_path(path: str, reading: Reading, modes: list[str] | None) -> Source:
+def _open_path(path: str, reading: Reading, modes: list[str] | None) -> Input:
     if paths.is_folder(path) and is_ingested(path):
         return Ingested.open(path).source()
     if files := paths.tenx_files(path):
@@ -113,7 +113,7 @@ def _by_contents(path: str) -> str:
     return "mtx" if b"%%matrixmarket" in top.lower() else "text"
 
 
-def _open_tenx(path: str, files: list[str], reading: Reading) -> Source:
+def _open_tenx(path: str, files: list[str], reading: Reading) -> Input:
     from matrixops.ingest.readers.coordinates import open_coordinates
 
     source = open_coordinates(path, files[:1], replace(reading, transpose=False), "mtx")

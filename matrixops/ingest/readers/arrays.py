@@ -14,7 +14,7 @@ import numpy as np
 from matrixops.errors import Refusal
 from matrixops.ingest import rows
 from matrixops.ingest.options import Reading
-from matrixops.ingest.source import Chunk, Source, check_shape
+from matrixops.ingest.source import Chunk, Input, check_shape
 from matrixops.storage.paths import files_at
 
 
@@ -35,7 +35,7 @@ def check_numbers(name: str, dtype: np.dtype) -> None:
         raise Refusal(f"{name} holds {kind}. Only real numbers can be factorized.")
 
 
-def from_array(name: str, array: Any, transpose: bool) -> Source:
+def from_array(name: str, array: Any, transpose: bool) -> Input:
     """Turning an array is nearly free, so it is done here and not by a shuffle."""
     check_numbers(name, array.dtype)
     check_shape(name, list(array.shape))
@@ -44,13 +44,13 @@ def from_array(name: str, array: Any, transpose: bool) -> Source:
     shape = list(map(int, array.shape))
     if not is_sparse(array):
         chunks = partial(dense_chunks, array)
-        return Source(name, "rows", [*shape], math.prod(shape), chunks, complete=True, turned=turned)
+        return Input(name, "rows", [*shape], math.prod(shape), chunks, complete=True, turned=turned)
     if array.format not in ("csr", "csc"):
-        return Source(
+        return Input(
             name, "positions", [*shape], array.nnz, partial(_entry_chunks, array.tocoo()), turned=turned
         )
     check_compressed(name, array.indptr, array.indices[: array.nnz], shape[array.format == "csr"])
-    return Source(name, "rows", [*shape], array.nnz, partial(_sparse_chunks, array), turned=turned)
+    return Input(name, "rows", [*shape], array.nnz, partial(_sparse_chunks, array), turned=turned)
 
 
 def check_compressed(name: str, indptr: np.ndarray, indices: np.ndarray, size: int) -> None:
@@ -104,7 +104,7 @@ def loading(path: str, kind: str) -> Iterator[Any]:
             ) from None
 
 
-def open_npy(path: str, reading: Reading) -> Source:
+def open_npy(path: str, reading: Reading) -> Input:
     with loading(path, ".npy") as file:
         read_header = np.lib.format.read_array_header_1_0
         if np.lib.format.read_magic(file) > (1, 0):
@@ -120,7 +120,7 @@ def open_npy(path: str, reading: Reading) -> Source:
     return from_array(path, array, reading.transpose)
 
 
-def open_npz(path: str, reading: Reading) -> Source:
+def open_npz(path: str, reading: Reading) -> Input:
     with loading(path, ".npz") as file, np.load(file, allow_pickle=False) as archive:
         if {"format", "shape", "data"} <= set(archive):
             import scipy.sparse
@@ -133,7 +133,7 @@ def open_npz(path: str, reading: Reading) -> Source:
     return from_array(path, array, reading.transpose)
 
 
-def open_mat(path: str, reading: Reading) -> Source:
+def open_mat(path: str, reading: Reading) -> Input:
     import scipy.io
 
     with loading(path, "MATLAB") as file:

@@ -9,10 +9,10 @@ import numpy as np
 
 from matrixops.errors import Refusal
 from matrixops.ingest import rows
-from matrixops.ingest.axes import Axis
+from matrixops.ingest.axes import Legend
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.arrays import check_compressed, check_numbers, choose, dense_chunks, loading
-from matrixops.ingest.source import Chunk, Source
+from matrixops.ingest.source import Chunk, Input
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def _opened(path: str) -> Iterator[Any]:
         yield root
 
 
-def open_h5ad(path: str, reading: Reading) -> Source:
+def open_h5ad(path: str, reading: Reading) -> Input:
     with _opened(path) as root:
         places = {"X": "X", "raw": "raw/X"} | {name: f"layers/{name}" for name in root.get("layers", ())}
         places = {name: place for name, place in places.items() if place in root}
@@ -37,9 +37,9 @@ def open_h5ad(path: str, reading: Reading) -> Source:
         turned = not dense and matrix.attrs["encoding-type"] == "csc_matrix"
         shape = shape[::-1] if turned else shape
         entries = matrix.size if dense else len(matrix["data"])
-        axes = {0: Axis.of(_index(root["obs"])), 1: _genes(genes)}
+        axes = {0: Legend.of(_index(root["obs"])), 1: _genes(genes)}
     chunks = partial(_chunks, path, place, shape[-1])
-    return Source(path, "rows", [*shape], entries, chunks, axes=axes, complete=dense, turned=turned)
+    return Input(path, "rows", [*shape], entries, chunks, axes=axes, complete=dense, turned=turned)
 
 
 def _strings(column: Any) -> list[str]:
@@ -54,11 +54,11 @@ def _index(frame: Any) -> list[str]:
     return _strings(frame[frame.attrs["_index"]])
 
 
-def _genes(frame: Any) -> Axis:
+def _genes(frame: Any) -> Legend:
     """Scanpy indexes genes by symbol and keeps their ids in a column, or the other way round."""
     ids = _strings(frame["gene_ids"]) if "gene_ids" in frame else _index(frame)
     symbols = [name for name in ("gene_symbols", "feature_name") if name in frame]
-    return Axis.of(ids, _strings(frame[symbols[0]]) if symbols else _index(frame))
+    return Legend.of(ids, _strings(frame[symbols[0]]) if symbols else _index(frame))
 
 
 def _chunks(path: str, place: str, width: int, size: int) -> Iterator[Chunk]:

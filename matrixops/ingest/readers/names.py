@@ -3,14 +3,14 @@
 import re
 
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Axis
+from matrixops.ingest.axes import Legend
 from matrixops.ingest.readers.lines import MARK, Text, not_text
 from matrixops.ingest.source import log
 
 HEADER = re.compile(r"(|x|0|.*(id|name|term|word|gene|barcode|label|symbol|feature|sample)s?)", re.IGNORECASE)
 
 
-def read_names(path: str, encoding: str, size: int | None, or_more: bool = False) -> Axis:
+def read_names(path: str, encoding: str, size: int | None, or_more: bool = False) -> Legend:
     """After a tab, a line may go on with the name to show, as in a 10x list of genes."""
     with Text(path, encoding or "utf-8").open() as file:
         text = file.read().removeprefix(MARK).rstrip("\0").rstrip()
@@ -29,7 +29,7 @@ def read_names(path: str, encoding: str, size: int | None, or_more: bool = False
             "--row-names and --column-names describe the file before any --transpose."
         )
     ids, shown = [fields[0] for fields in lines], [[*fields, ""][1] or fields[0] for fields in lines]
-    return Axis.of(ids, None if all(map(str.isdecimal, shown)) else shown)
+    return Legend.of(ids, None if all(map(str.isdecimal, shown)) else shown)
 
 
 def _unquoted(field: str) -> str:
