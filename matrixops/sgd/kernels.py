@@ -3,15 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from matrixops.kernels.compiling import bare_kernel as kernel
 from matrixops.kernels.vectors import Lanes, load, maximum, prefetch, store, total, zero
 
 PACE, BIAS_PACE, BIAS_SHARE, COUNT = range(4)  # the columns of a block of paces
 AHEAD = np.uint64(12)
-
-# Without the runtime, picking an array from a tuple counts no references.
-kernel = njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
 
 Array = np.ndarray
 Blocks = tuple[Array, ...]
