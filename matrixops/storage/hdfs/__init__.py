@@ -152,7 +152,7 @@ def _within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder}/")
 
 
-# By process, and never emptied: after a fork, to use or even to free the parent's client hangs.
+# Each process has its own clients. None is removed, because a fork hangs if it uses or frees its parent's.
 _connections: dict[tuple[int, str], HdfsFiles] = {}
 
 

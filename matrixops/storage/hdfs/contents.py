@@ -62,7 +62,7 @@ class Reader(io.RawIOBase):
                 raise OSError(f"{len(view):,} bytes did not arrive")
         except (OSError, RuntimeError) as error:
             self.file = None  # its replicas may have moved
-            # Not DamagedBlock, which has the data deleted: hdfs-native says the same of an outage as of rot.
+            # hdfs-native words an outage and a corrupt file alike. DamagedBlock would get the file deleted.
             if "All DataNodes failed" in str(error):
                 raise OSError(errno.EIO, UNREADABLE, self.url) from None
             raise
@@ -77,7 +77,12 @@ class Writer(io.RawIOBase):
         self.client, self.url, self.finish, self.written = client, url, finish, 0
         self.started = time.monotonic()
         self.file: Any = None
-        self.file = patiently(lambda: client.create(site.plain(url)), url)
+        self.file = patiently(self._create, url)
+
+    def _create(self) -> Any:
+        from hdfs_native import WriteOptions
+
+        return self.client.create(site.plain(self.url), WriteOptions(permission=0o666 & ~site.umask()))
 
     def writable(self) -> bool:
         return True
@@ -87,7 +92,7 @@ class Writer(io.RawIOBase):
 
     def write(self, buffer: Any) -> int:
         size = PIECE_BYTES if self.written else FIRST_BYTES
-        piece = bytes(memoryview(buffer).cast("B")[:size])  # any other type is converted byte by byte
+        piece = bytes(memoryview(buffer).cast("B")[:size])  # hdfs-native is slow with any other type
         if self.written:
             patiently(lambda: self._or_abandon(partial(self.file.write, piece)), self.url, 0)
         else:
@@ -96,9 +101,9 @@ class Writer(io.RawIOBase):
         return len(piece)
 
     def _begin(self, piece: bytes) -> None:
-        """hdfs-native gives up if it is offered a lost DataNode. A sync finds that out while we can retry."""
+        """Write and sync a few bytes, so that a lost DataNode shows while the file can still start again."""
         if self.file is None:
-            self.file = self.client.create(site.plain(self.url))
+            self.file = self._create()
         self._or_abandon(partial(self.file.write, piece))
         # The sync may hang instead of failing. A busy disk is slow too, so later tries get longer.
         self._or_abandon(self.file.hsync, min(2 + int(time.monotonic() - self.started), PATIENCE))

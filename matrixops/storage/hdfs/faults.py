@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 PATIENCE = 60  # seconds: enough for a failover, or for the NameNode to stop offering a lost DataNode
 
-# By what the NameNode's answer says.
+# Faults that will not pass, by the words in the NameNode's answer.
 LASTING = {
     "FileNotFoundException": errno.ENOENT,
     "FileAlreadyExistsException": errno.EEXIST,

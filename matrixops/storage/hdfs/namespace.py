@@ -44,7 +44,7 @@ class Namespace:
 
     def mkdir(self, url: str) -> None:
         def make(client: Any, path: str) -> None:
-            error = next(client.mkdir([path], create_parent=True)).get("error")
+            error = next(client.mkdir([path], create_parent=True, mode=0o777 & ~site.umask())).get("error")
             if error and not client.test(path, exists=True, directory=True):
                 raise translated(FileExistsError() if error.endswith("File exists") else OSError(error), url)
 
@@ -70,7 +70,7 @@ class Namespace:
         path = site.plain(url)
         with self._lock:
             for _ in range(len(self.namenodes)):
-                # Kept only after a whole reply: Ctrl-C would leave one behind for the next call to read.
+                # The client is put back only after a whole reply. After Ctrl-C, it would hold a stale one.
                 client, self._client = self._client or self._connect(), None
                 try:
                     answer = call(client, path)

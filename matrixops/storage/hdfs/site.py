@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 from matrixops.errors import Refusal
 
 DEFAULT_PORT = 8020
-# A worker takes these from the driver, so that a URL means the same on every node.
 ADDRESSES = ("fs.defaultFS", "dfs.ha.namenodes.", "dfs.namenode.rpc-address.")
+UMASK = "fs.permissions.umask-mode"
 
-inherited: dict[str, str] = {}
+inherited: dict[str, str] = {}  # on a worker, the driver's for_workers()
 
 
 def user() -> str:
@@ -22,7 +22,7 @@ def user() -> str:
 
 
 def folder() -> str | None:
-    """The one that holds core-site.xml."""
+    """The folder that holds core-site.xml."""
     if given := os.environ.get("HADOOP_CONF_DIR"):
         return given
     command = shutil.which("hadoop")
@@ -36,9 +36,27 @@ def properties() -> dict[str, str]:
 
 
 def addresses() -> dict[str, str]:
-    """Without the white space that Hadoop allows in a list, and that hdfs-native would take for a name's."""
+    """The address settings. Hadoop allows white space in a list, but hdfs-native does not, so it goes."""
     found = properties().items()
     return {name: "".join(value.split()) for name, value in found if name.startswith(ADDRESSES)}
+
+
+def for_workers() -> dict[str, str]:
+    """With these, a URL means the same on every node, and files get the same permissions."""
+    return addresses() | {UMASK: f"{umask():03o}"}
+
+
+def umask() -> int:
+    """HDFS leaves it to each client to apply this. The symbolic form lists the rights that are kept."""
+    text = properties().get(UMASK) or "022"
+    if re.fullmatch(r"\+?0?[0-7]{3}", text):
+        return int(text, 8)
+    if not re.fullmatch(r"([ugoa]*[-+=][rwx]*[,\s]*)+", text):
+        raise Refusal(f"{UMASK} is {text!r} in {folder()}. Write it as 027 or as u=rwx,g=rx,o=.")
+    kept = dict.fromkeys("ugo", "")
+    for who, sign, rights in re.findall(r"([ugoa]*)([-+=])([rwx]*)", text):
+        kept |= dict.fromkeys((who or "a").replace("a", "ugo"), "" if sign == "-" else rights)
+    return int("".join("0" if right in kept[who] else "1" for who in "ugo" for right in "rwx"), 2)
 
 
 @cache

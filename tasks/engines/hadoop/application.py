@@ -13,13 +13,13 @@ from typing import IO
 from matrixops.errors import Failure
 from tasks.engines.session import Monitor
 
-# `yarn application -kill`, which this way needs no second command.
+# The class behind `yarn application -kill`. `hadoop` can run it, so no `yarn` command is needed.
 KILL = ("org.apache.hadoop.yarn.client.cli.ApplicationCLI", "application", "-kill")
 KILL_SECONDS = 30
 POLL_SECONDS = 0.5
 UNREACHABLE_TRIES = 3
 
-# It outlives us to kill the client and the application, so that not even SIGKILL leaves them running.
+# This script outlives the driver and kills the client and the application, even after a SIGKILL.
 GUARD = """
 trap '' INT TERM HUP
 client=$1 application=
@@ -46,7 +46,7 @@ class Application:
         """Whether it succeeded. `check` is called as it runs; whatever is raised kills it."""
         client = subprocess.Popen(
             [*self.hadoop, *arguments],
-            env=os.environ | {"HADOOP_ROOT_LOGGER": "INFO,console"},  # its log is all that we learn from
+            env=os.environ | {"HADOOP_ROOT_LOGGER": "INFO,console"},  # we follow the job by its log
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -69,7 +69,8 @@ class Application:
 
         try:
             self._follow(client.stdout, announce, check)
-            if client.wait() == 0 or self.find(r"Job \S+ (failed) with state"):  # else only the client ended
+            # If the client ended in any other way, the application may still be running.
+            if client.wait() == 0 or self.find(r"Job \S+ (failed) with state"):
                 print("finished", file=guard.stdin)
         finally:
             guard.stdin.close()

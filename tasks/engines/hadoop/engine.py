@@ -77,7 +77,7 @@ class HadoopEngine:
         return self._attempt(job, store, spread, monitor)
 
     def _kill_orphans(self, store: FileStore) -> None:
-        """Those of a driver whose whole machine went down."""
+        """Kill the applications of an earlier driver whose machine went down before it could."""
         for entry in store.names(RUNNING):
             driver, _, application = entry.partition(".")
             if driver != self.driver:
@@ -111,7 +111,8 @@ class HadoopEngine:
             finally:
                 files.remove(entry())
             check()
-            if not succeeded or not reports.is_open():  # whoever cleared that took finished blocks with it
+            # If the reports are gone, the staging folder was cleared, and finished blocks with it.
+            if not succeeded or not reports.is_open():
                 raise _failure(job, application, reports, self.settings.python)
             store.commit(output, job.folder)
         return int(application.find(r"Map output materialized bytes=(\d+)") or 0)
@@ -123,7 +124,7 @@ class HadoopEngine:
             "output": output,
             "reports": reports.folder,
             "reducers": spread.reducers,
-            "site": site.addresses(),
+            "site": site.for_workers(),
         }
 
     def _arguments(self, job: Job, spread: Spread, order: Path, output: str) -> list[str]:

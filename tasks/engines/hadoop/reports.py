@@ -9,7 +9,7 @@ from typing import Any
 from matrixops.errors import DamagedBlock, Failure, Refusal
 from matrixops.storage.hdfs import connect
 
-VERDICT = "verdict"  # a failure that no retry can cure; the first one stands
+VERDICT = "verdict"  # the report of the first failure that no retry can cure
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Reports:
 
 
 def _exists(path: str) -> bool:
-    """By status, which spares each worker the import of snakebite."""
+    """Uses status(), because exists() would make each worker import snakebite."""
     try:
         connect(path).status(path)
     except FileNotFoundError:

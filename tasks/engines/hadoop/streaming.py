@@ -35,7 +35,7 @@ FIXED = {
 
 @dataclass(frozen=True)
 class Spread:
-    """It changes how long a job takes, never its result."""
+    """The number and size of a job's containers. They change its time, never its result."""
 
     maps: int
     reducers: int
@@ -46,7 +46,7 @@ class Spread:
         wanted = math.ceil(max(input_bytes, job.peak * job.maps, 1) / BYTES_PER_TASK)
         maps = max(min(settings.maps or wanted, job.maps), 1)
         reducers = max(min(settings.reducers or wanted, job.keys), 1) if job.reducer else 0
-        # The peak leaves out blocks that a disk would map, and a record's copy on its way to the shuffle.
+        # job.peak counts neither the input, which HDFS cannot map, nor the shuffle's copy of a record.
         held = 2 * job.peak + min(input_bytes, memory // 2) if job.peak else memory
         return cls(maps, reducers, PYTHON_MB + math.ceil(held / MB))
 
