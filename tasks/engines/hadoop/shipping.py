@@ -13,7 +13,6 @@ from functools import cache
 from hashlib import file_digest
 from importlib import import_module
 from pathlib import Path
-from site import getsitepackages, getusersitepackages
 from typing import Any, BinaryIO
 
 from matrixops.errors import Refusal
@@ -115,8 +114,8 @@ def _root(name: str) -> Path | None:
 
 
 def _is_installed(root: Path) -> bool:
-    libraries = [sysconfig.get_path("stdlib"), getusersitepackages(), *getsitepackages()]
-    return any(map(root.is_relative_to, libraries))
+    is_standard = root.is_relative_to(sysconfig.get_path("stdlib"))
+    return is_standard or root.name in ("site-packages", "dist-packages")
 
 
 def _sources_below(root: Path) -> dict[str, Path]:
