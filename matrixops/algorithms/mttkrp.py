@@ -64,8 +64,8 @@ def _broadcast(factors: Sequence[Tiles]) -> tuple[Array, ...] | None:
 def _add_streamed(out: Tile, target: Array, values: Array, factors: list[tuple[Array, Tiles]]) -> None:
     """For factors too large to hold: a batch of entries meets their blocks one at a time."""
     wanted = np.flatnonzero((target >= out.start) & (target < out.stop))
-    step = BATCH_BYTES // out.rows[0].nbytes
-    for batch in (wanted[start : start + step] for start in range(0, len(wanted), step)):
+    count = BATCH_BYTES // out.rows[0].nbytes
+    for batch in (wanted[start : start + count] for start in range(0, len(wanted), count)):
         rows = reduce(np.multiply, (rows_at(indices[batch], tiles) for indices, tiles in factors))
         one_each = Sparse(*map(frozen, (np.arange(len(batch) + 1), target[batch], values[batch])))
         products.scatter(out, one_each, rows)

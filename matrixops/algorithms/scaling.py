@@ -1,8 +1,10 @@
-"""Scaling and ordering the components of factors."""
+"""Scaling, ordering and solving for the components of factors."""
 
 import numpy as np
 
 from matrixops.expressions import Expr, elementwise, rowwise, sqrt
+
+NEGLIGIBLE = {"float64": 1e-12, "float32": 1e-6}  # of a Gram matrix's largest eigenvalue
 
 
 def lengths(F: Expr) -> Expr:
@@ -24,12 +26,18 @@ def signs(values: Expr) -> Expr:
     return elementwise("copysign", "sign({1})", 1, values)
 
 
-def pseudo_inverse(gram: Expr) -> Expr:
-    return rowwise(invert_gram, gram, shape=gram.shape, symbol="{}^+")
+def solve(target: Expr, gram: Expr) -> Expr:
+    """target gram^+, in float64, because rounding an inverse multiplies the error by its condition."""
+    return (target.astype("float64") @ pseudo_inverse(gram, target.dtype)).astype(target.dtype)
 
 
-def invert_gram(gram: np.ndarray) -> np.ndarray:
+def pseudo_inverse(gram: Expr, dtype: str = "float64") -> Expr:
+    """`dtype` is that of the factors behind `gram`. Eigenvalues within its rounding count as zero."""
+    return rowwise(invert_gram, gram, shape=gram.shape, symbol="{}^+", rtol=NEGLIGIBLE[dtype])
+
+
+def invert_gram(gram: np.ndarray, rtol: float) -> np.ndarray:
     """With a unit diagonal first, so that a light component is not taken for a dependent one."""
     scale = np.sqrt(np.outer(np.diag(gram), np.diag(gram)))
     scale[scale == 0] = np.inf
-    return np.linalg.pinv(gram / scale, rtol=1e-12, hermitian=True) / scale
+    return np.linalg.pinv(gram / scale, rtol=rtol, hermitian=True) / scale

@@ -60,9 +60,9 @@ def sample(X: Piece, F: np.ndarray, G: Tiles, under: bool = False) -> Piece:
 
 def strips(factor: Array) -> Iterator[tuple[int, Lanes, bool]]:
     """The first column and the width of each strip, and whether to fetch ahead."""
-    rank, step = factor.shape[1], STRIP_BYTES // factor.itemsize
-    for column in range(0, rank, step):
-        yield column, lanes(min(step, rank - column)), factor.nbytes > NEAR_BYTES
+    rank, strip = factor.shape[1], STRIP_BYTES // factor.itemsize
+    for column in range(0, rank, strip):
+        yield column, lanes(min(strip, rank - column)), factor.nbytes > NEAR_BYTES
 
 
 def _entries(X: Sparse, tile: Tile) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:

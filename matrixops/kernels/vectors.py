@@ -100,15 +100,27 @@ def zero(_: Any, array: Any, width: Any) -> Any:
     return vector(array, width), lambda context, *_: ir.Constant(context.get_value_type(vector), None)
 
 
-@intrinsic
-def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        for part, place in zip(
-            cgutils.unpack_tuple(builder, arguments[3]), _kinds(context, vector), strict=True
-        ):
-            builder.store(part, _address(context, builder, signature, arguments, *place), align=1)
+def _writer(adds: bool) -> Any:
+    @intrinsic
+    def write(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            parts = cgutils.unpack_tuple(builder, arguments[3])
+            for part, (own, lane) in zip(parts, _kinds(context, vector), strict=True):
+                kind = ir.VectorType(context.get_value_type(array.dtype), own.count)
+                address = _address(context, builder, signature, arguments, kind, lane)
+                value = part if kind == own else builder.fpext(part, kind)
+                if adds:
+                    value = builder.fadd(builder.load(address, align=1, typ=kind), value)
+                builder.store(value, address, align=1)
 
-    return (types.void(array, row, column, vector), emit) if array.dtype == vector.dtype else None
+        fits = array.dtype.bitwidth >= vector.dtype.bitwidth
+        return (types.void(array, row, column, vector), emit) if fits else None
+
+    return write
+
+
+# Both take (array, row, column, vector). The array may be float64 where the vector is float32.
+store, add_to = _writer(adds=False), _writer(adds=True)
 
 
 @intrinsic

@@ -52,6 +52,25 @@ def test_thin_products_match_numpy(rows, left, right, dtype):
     np.testing.assert_allclose(out, S + A.T @ B, **close)
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_long_sums_of_float32_do_not_lose_digits(width):
+    A = (np.random.default_rng(0).random((300_001, width)) + 50).astype(np.float32)
+    exact, gram, inner, columns = A.astype(float), *map(np.zeros, [(width, width), (1, 1), (1, width)])
+    dense.add_gram(gram, A, A)
+    entrywise.add_inner(inner, A, A)
+    entrywise.add_columns(columns, A)
+    np.testing.assert_allclose(gram, exact.T @ exact, rtol=3e-8)
+    np.testing.assert_allclose(inner, np.vdot(exact, exact), rtol=3e-8)
+    np.testing.assert_allclose(columns[0], exact.sum(0), rtol=3e-8)
+
+
+@pytest.mark.parametrize(("x", "expected"), [(0, 2 * np.log(3)), (1e-320, 2 * np.log(3)), (1, np.inf)])
+def test_an_entry_that_is_fitted_by_zero_diverges(x, expected):
+    out = np.zeros((1, 1))
+    entrywise.add_x_log_y(out, np.array([[x, 2.0]]), np.array([[0, 3.0]]))
+    assert out.item() == pytest.approx(expected)
+
+
 def test_division_by_zero_gives_zero():
     a, b = np.array([[1.0, 0, 6]]), np.array([[0.0, 0, 3]])
     assert entrywise.elementwise(a, b, operation="divide").tolist() == [[0, 0, 2]]
