@@ -6,6 +6,7 @@ sorts of matrix: data (axis by axis), tall (axis by int) and small (int by int; 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -22,6 +23,8 @@ from matrixops.matrix import Matrix
 
 @dataclass(frozen=True)
 class Axis:
+    """A long dimension, and where it is cut into blocks."""
+
     cuts: tuple[int, ...]
 
     def __int__(self) -> int:
@@ -45,6 +48,10 @@ Kind = Literal[
 ]
 
 
+def _operator(operation: str, symbol: str, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
+    return lambda a, b: elementwise(operation, symbol, *((b, a) if reflected else (a, b)))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
     kind: Kind
@@ -60,6 +67,7 @@ class Expr:
     key: str = field(init=False)  # equal expressions have equal keys, so they are computed once
 
     __array_ufunc__ = None  # NumPy's scalars and arrays then defer to our operators
+    __hash__ = object.__hash__  # since == compares entries
 
     def __post_init__(self) -> None:
         name = self.symbol if self.kind == "input" else ""
@@ -71,6 +79,12 @@ class Expr:
 
     def __repr__(self) -> str:
         return f"{label(self)} ({int(self.shape[0]):,} x {int(self.shape[1]):,})"
+
+    def __bool__(self) -> bool:
+        raise Refusal(f"A rule cannot branch on {self}, which has no values yet. Multiply by a comparison.")
+
+    def __array__(self, *args: Any, **options: Any) -> np.ndarray:
+        raise Refusal(f"NumPy cannot read {self}, which has no values yet. Call NumPy through rowwise().")
 
     @property
     def is_small(self) -> bool:
@@ -101,11 +115,18 @@ class Expr:
     def astype(self, dtype: str) -> Expr:
         if self.dtype == dtype:
             return self
+        if self.kind == "view":
+            return self.T.astype(dtype).T
+        if self.kind == "outer":
+            return self.args[0].astype(dtype) @ self.args[1].astype(dtype).T
         cast = reference(entrywise.cast)
         return Expr("apply", self.shape, dtype, "{}", (self,), cast, {"dtype": dtype}, matrix=self.matrix)
 
     def sum(self, axis: int | None = None) -> Expr:
         """Like NumPy's, with keepdims=True."""
+        if axis not in (None, 0, 1, -1, -2):
+            raise Refusal(f"Cannot sum {self} over axis {axis!r}. Give 0, 1 or no axis.")
+        axis = None if axis is None else int(axis) % 2
         if self.kind == "outer":
             raise _dense(self)
         if self.is_data and axis is not None:
@@ -133,17 +154,11 @@ class Expr:
     def __sub__(self, other: Operand) -> Expr:
         return self if _is_zero(other) else elementwise("subtract", "({} - {})", self, other)
 
-    def __rsub__(self, other: Operand) -> Expr:
-        return elementwise("subtract", "({} - {})", other, self)
-
     def __neg__(self) -> Expr:
         return elementwise("negative", "-{}", self)
 
     def __abs__(self) -> Expr:
         return elementwise("absolute", "|{}|", self)
-
-    def __pow__(self, power: float) -> Expr:
-        return elementwise("power", "{}^{}", self, power)
 
     def __mul__(self, other: Operand) -> Expr:
         if isinstance(other, Expr) and _is(other, "sqrt") and _is(other.args[0], "divide"):
@@ -155,11 +170,18 @@ class Expr:
             return elementwise("update", "({} * {} / {})", *self.args, other)
         return elementwise("divide", "({} / {})", self, other)
 
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return elementwise("divide", "({} / {})", other, self)
-
     __radd__ = __add__
     __rmul__ = __mul__
+    __rsub__ = _operator("subtract", "({} - {})", reflected=True)
+    __rtruediv__ = _operator("divide", "({} / {})", reflected=True)
+    __pow__ = _operator("power", "{}^{}")
+    __rpow__ = _operator("power", "{}^{}", reflected=True)
+    __lt__ = _operator("less", "({} < {})")
+    __le__ = _operator("less_equal", "({} <= {})")
+    __gt__ = _operator("greater", "({} > {})")
+    __ge__ = _operator("greater_equal", "({} >= {})")
+    __eq__ = _operator("equal", "({} == {})")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal", "({} != {})")  # type: ignore[assignment]
 
 
 Operand = Expr | float | np.ndarray
@@ -185,6 +207,8 @@ def lift(value: Operand) -> Expr:
     if isinstance(value, Expr):
         return value
     array = np.atleast_2d(np.asarray(value, np.float64))
+    if array.ndim > 2:
+        raise Refusal(f"A constant is a number or a matrix, not an array of shape {array.shape}.")
     symbol = f"{array.item():g}" if array.size == 1 else "C"
     return rowwise(
         entrywise.literal, shape=(len(array), array.shape[1]), symbol=symbol, values=array.tolist()
@@ -206,6 +230,8 @@ def ones(rows: Axis | int, width: int, dtype: str) -> Expr:
 
 def at_entries(X: Expr, F: Expr, G: Expr) -> Expr:
     """F G^T at the cells where X has entries, stored zeros included."""
+    if not X.is_data or (F @ G.T).shape != X.shape:
+        raise Refusal(f"at_entries needs data, and factors for its rows and columns, not {[X, F, G]}.")
     if X.kind == "view":
         return at_entries(X.T, G, F).T
     return rowwise(products.sample, X, F, G, shape=X.shape, symbol="({1} {2}^T)", whole=(2,))
@@ -213,8 +239,10 @@ def at_entries(X: Expr, F: Expr, G: Expr) -> Expr:
 
 def transposed(X: Expr) -> Expr:
     """X^T stored by its own rows, so that `rowwise` can walk the columns of X."""
-    if X.kind == "view":
-        return X.T
+    if not X.is_data or X.kind == "outer":
+        raise Refusal(f"Only data has a stored transpose. Use .T for {X}.")
+    if X.kind in ("view", "transpose"):
+        return X.args[0]
     return Expr("transpose", X.shape[::-1], X.dtype, "{}^T", (X,), matrix=X.matrix)
 
 
@@ -265,11 +293,19 @@ def _call(
     walked = [arg for position, arg in enumerate(args) if not arg.is_small and position not in whole]
     if any(arg.kind in ("view", "outer") or arg.shape[0] != walked[0].shape[0] for arg in walked):
         raise Refusal(f"{function.__name__} needs arguments with the same rows, not {walked}.")
+    if len({_is_turned(arg) for arg in walked if arg.is_data}) > 1:
+        raise Refusal(f"Cannot combine {walked} entry by entry: X and X^T have entries in different cells.")
     dtype = np.result_type(*(arg.dtype for arg in args if not arg.is_small)).name if walked else "float64"
     args = tuple(arg if arg.is_data or arg.kind == "rows" else arg.astype(dtype) for arg in args)
     symbol = symbol or f"{function.__name__}({', '.join(['{}'] * len(args))})"
     result = dtype if isinstance(shape[0], Axis) else "float64"
     return Expr(kind, shape, result, symbol, args, reference(function), options, whole)
+
+
+def _is_turned(data: Expr) -> bool:
+    """Whether it has the entries of X^T, not those of X."""
+    source = next((arg for arg in data.args if arg.is_data), None)
+    return source is not None and _is_turned(source) != (data.kind == "transpose")
 
 
 def _matmul(a: Expr, b: Expr) -> Expr:
@@ -316,14 +352,16 @@ def elementwise(operation: str, symbol: str, *operands: Operand) -> Expr:
 
 def _on_entries(operation: str, args: list[Expr], result: Expr) -> list[Expr]:
     """Arguments restricted to the entries of the data, provided that the result is zero everywhere else."""
+    if any(not arg.is_data and arg.shape != (1, 1) for arg in args):
+        raise _dense(result)
     absent = [arg.is_data and arg.kind != "outer" for arg in args]
-    elsewhere = [
-        np.array(arg.options["values"]) if "values" in arg.options else np.full((1, 1), 0.0 if gap else 1.5)
+    elsewhere = [  # a value that is not known yet may have any sign
+        np.array(arg.options.get("values", [[0.0] * 3] if gap else [[-1.5, 0, 1.5]]))
         for arg, gap in zip(args, absent, strict=True)
     ]
     with np.errstate(all="ignore"):
         stays_zero = any(absent) and not np.any(entrywise.elementwise(*elsewhere, operation=operation))
-    if not stays_zero or any(not arg.is_data and arg.shape != (1, 1) for arg in args):
+    if not stays_zero:
         raise _dense(result)
     X = args[absent.index(True)]
     return [at_entries(X, *arg.args) if arg.kind == "outer" else arg for arg in args]
@@ -375,5 +413,6 @@ def rewrite(
     for node in walk(outputs.values(), lambda node: node.key in swap):
         if node.key not in swap:
             args = tuple(new[arg.key] for arg in node.args)
-            new[node.key] = change(node if args == node.args else replace(node, args=args))
+            is_same = all(map(operator.is_, args, node.args))
+            new[node.key] = change(node if is_same else replace(node, args=args))
     return {name: new[node.key] for name, node in outputs.items()}

@@ -13,7 +13,7 @@ from matrixops.phases import aligned_args, small_sources
 
 MAP, REDUCE = 0, 1
 
-Place = tuple[int, int]  # a job's number and a phase
+Place = tuple[int, int]  # a job's number, and MAP or REDUCE
 
 
 @dataclass
@@ -73,7 +73,7 @@ def _shuffles(node: Expr) -> bool:
 
 
 def _rounds(nodes: list[Expr]) -> dict[str, int]:
-    """How many sums and broadcasts lie below each node. Placing in this order keeps the jobs few."""
+    """How many sums, transposes and broadcasts lie below each node. Nodes are placed in this order."""
     rounds: dict[str, int] = {}
     for node in nodes:
         below = (rounds[arg.key] + _waits(arg, i in node.whole) for i, arg in enumerate(node.args))
@@ -82,7 +82,7 @@ def _rounds(nodes: list[Expr]) -> dict[str, int]:
 
 
 def _waits(arg: Expr, whole: bool) -> bool:
-    return arg.kind == "sum" or (whole and arg.kind != "input")
+    return arg.kind in ("sum", "transpose") or (whole and arg.kind != "input")
 
 
 def _unplaced(root: Expr, places: dict[str, Place]) -> list[Expr]:

@@ -6,7 +6,7 @@ import pytest
 from oracles import counts, distance
 
 from matrixops.errors import Refusal
-from matrixops.expressions import Axis, data, maximum, sqrt, stored, uniform
+from matrixops.expressions import Axis, at_entries, data, maximum, sqrt, stored, transposed, uniform
 from matrixops.ingest import Needs, Reading, ingest
 from matrixops.loop import plan_iteration
 from matrixops.matrix import Layout, Matrix
@@ -82,6 +82,10 @@ EXPRESSIONS = {
     "on entries": lambda X, F, G, xp: xp.maximum(-X, 0) @ G + xp.sqrt(abs(X) ** 3) @ G,
     "small": lambda X, F, G, xp: (F.T @ X @ G) / (F.T @ F) - np.eye(3),
     "sums": lambda X, F, G, xp: F / xp.sum(F, 0) * xp.sum(X, 1) * xp.sum(F, 1) - xp.sum(X * X, None),
+    "last axis": lambda X, F, G, xp: F * xp.sum(F, -1) * xp.sum(G, -2) * xp.sum(X, -1),
+    "comparisons": lambda X, F, G, xp: F + 0.1 * (xp.maximum(F, 0.5) == 0.5) - (F < 0.2) + (X > 2) @ G,
+    "more comparisons": lambda X, F, G, xp: 2**F * (F >= 0.3) * (F <= 0.9) + (X != 0) @ G,
+    "negative roots": lambda X, F, G, xp: F * xp.sqrt(-F / (-1 - F)),
     "column sums": lambda X, F, G, xp: G * xp.sum(X, 0).T * xp.sum(G, None),
 }
 
@@ -126,6 +130,8 @@ def test_planned_result_matches_numpy(runner, name, dense, limits):
         lambda X, F, G: X - F @ G.T,
         lambda X, F, G: F @ G.T * 2,
         lambda X, F, G: X + 1,
+        lambda X, F, G: X == 0,
+        lambda X, F, G: F.sum() < X,
         lambda X, F, G: (F @ G.T).sum(),
     ],
 )
@@ -142,6 +148,34 @@ def test_shapes_are_checked():
         F.T @ G
     with pytest.raises(Refusal, match="entry by entry"):
         F * G
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda X, F: F.sum(2), "over axis 2"),
+        (lambda X, F: F.sum((0, 1)), "over axis"),
+        (lambda X, F: max(F, 0), "cannot branch"),
+        (lambda X, F: F if F.sum() else -F, "cannot branch"),
+        (lambda X, F: np.dot(F, F), "rowwise"),
+        (lambda X, F: np.where(F > 0, F, 1), "rowwise"),
+        (lambda X, F: F * np.ones((1, 2, 2)), "number or a matrix"),
+        (lambda X, F: X + transposed(X), "different cells"),
+        (lambda X, F: transposed(F), "Only data"),
+        (lambda X, F: at_entries(X, F, F.sum(1)), "Cannot multiply"),
+        (lambda X, F: at_entries(X, F, F.T @ F), "factors for its rows and columns"),
+    ],
+)
+def test_what_would_differ_from_numpy_is_refused(write, cause):
+    X = described(400, 400, 1000)
+    with pytest.raises(Refusal, match=cause):
+        write(X, stored("F", (X.shape[0], 2), "float64"))
+
+
+def test_a_transpose_comes_before_the_scatter_that_reads_it():
+    X = described(1000, 2**20, 10**5)
+    G = uniform((X.shape[1], 35), "float64", 0)
+    assert [job.kind for job in plan({"Z": X @ G}, Limits(2**31)).jobs] == ["Transpose", "Pass"]
 
 
 def test_job_folders_are_the_same_in_another_process():
