@@ -15,7 +15,7 @@ from benchmarks.sweeps import fitting
 from matrixops.kernels.vectors import lanes
 from matrixops.sgd import kernels
 from matrixops.sgd.subepoch import runs
-from pipelines.flexifact import FlexiFaCTModel
+from pipelines.models.flexifact import FlexiFaCTModel
 
 WORKERS, EPOCHS, STEP = 8, 30, 0.02
 

@@ -17,15 +17,18 @@ from matrixops.ingest.synthetic import Recipe, generate
 from matrixops.job import Job, reference
 from matrixops.matrix import Layout
 from matrixops.phases import Limits
+from matrixops.runs.folder import DATA
 from matrixops.runs.state import State
 from matrixops.storage.hdfs import connect
 from matrixops.store import FileStore
-from pipelines.convex import ConvexNMFModel
-from pipelines.cp import CPModel
-from pipelines.flexifact import FlexiFaCTModel
-from pipelines.model import DATA, Model, Setup, Solver
-from pipelines.nmf import NMFModel
-from pipelines.tri import TriFactorizationModel
+from pipelines.fitting.loop import solver_for
+from pipelines.fitting.solver import Setup, Solver
+from pipelines.models.base import Model
+from pipelines.models.convex import ConvexNMFModel
+from pipelines.models.cp import CPModel
+from pipelines.models.flexifact import FlexiFaCTModel
+from pipelines.models.nmf import NMFModel
+from pipelines.models.tri import TriFactorizationModel
 from tasks.engines.hadoop.engine import HadoopEngine
 from tasks.engines.local import LocalEngine
 from tasks.engines.session import Session
@@ -53,7 +56,7 @@ class Bench:
         return shuffled
 
     def solver(self, model: Model, fused: bool = True) -> Solver:
-        return model.prepare(self.driver, Setup("generated", Reading(), Limits(MEMORY, fused), MEMORY, 0))
+        return solver_for(model, self.driver, Setup("generated", Reading(), Limits(MEMORY, fused), 0))
 
     def step(self, solver: Solver, state: State) -> tuple[State, float]:
         """With the driver's own work. `jobs` then holds this step's."""

@@ -13,14 +13,14 @@ from benchmarks.measuring import THREADS, Row, luigi
 from matrixops.ingest import Reading
 from matrixops.phases import Limits
 from matrixops.storage.scratch import ScratchStore
-from pipelines.convex import ConvexNMFModel
-from pipelines.fitting import Fitting
-from pipelines.flexifact import FlexiFaCTModel
-from pipelines.model import Model, Setup
-from pipelines.nmf import NMFModel
-from pipelines.tri import TriFactorizationModel
+from pipelines.fitting.loop import Fitting
+from pipelines.fitting.solver import Setup
+from pipelines.models.base import Model
+from pipelines.models.convex import ConvexNMFModel
+from pipelines.models.flexifact import FlexiFaCTModel
+from pipelines.models.nmf import NMFModel
+from pipelines.models.tri import TriFactorizationModel
 from tasks.engines.local import LocalEngine
-from tasks.engines.session import Session
 
 MEMORY = 2**32
 
@@ -28,8 +28,8 @@ MEMORY = 2**32
 @contextmanager
 def fitting(model: Model, source: Any) -> Iterator[Fitting]:
     with ScratchStore(2 * MEMORY) as store:
-        runner = Session(store, LocalEngine(THREADS, MEMORY))
-        with Fitting(runner, model, Setup(source, Reading(), Limits(MEMORY), MEMORY, tol=0)) as opened:
+        setup = Setup(source, Reading(), Limits(MEMORY), tol=0)
+        with LocalEngine(THREADS, MEMORY).session(store) as session, Fitting(session, model, setup) as opened:
             yield opened
 
 

@@ -1,6 +1,8 @@
 """Failures that are told in a line or two instead of a traceback."""
 
 import errno
+import re
+from collections.abc import Mapping
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -10,7 +12,21 @@ class Failure(Exception):
 
 
 class Refusal(Failure, ValueError):
-    """A user's mistake, which no retry can cure."""
+    """A user's mistake, which no retry can cure. Its message spells options as the command line does."""
+
+    def for_python(self, parameters: Mapping[str, str]) -> str:
+        """The message for a caller who knows each option by a parameter's name."""
+        names = {flag(name): parameter for name, parameter in parameters.items()}
+
+        def spelt(found: re.Match[str]) -> str:
+            name, value = names.get(found[1], found[1]), found[2]
+            return f'{name}="{value}"' if value else name
+
+        return re.sub(r"(--[a-z0-9-]+)(?: (table\b|\S+,\S*\w))?", spelt, str(self))
+
+
+class UnchosenColumns(Refusal):
+    """It is not clear which columns of an input are the ids and the value."""
 
 
 class DamagedBlock(Failure):

@@ -1,37 +1,54 @@
 """What users run: `luigi --module pipelines TASK`, and `pipelines.load(RUN)` to read what it made."""
 
-from pipelines.convex import ConvexNMF, ConvexNMFIteration
-from pipelines.cp import CP
-from pipelines.fit import Fit, Iteration
-from pipelines.flexifact import FlexiFaCT, FlexiFaCTSubepoch
-from pipelines.ingesting import Generate, Ingest
-from pipelines.loading import load
-from pipelines.nmf import NMF, NMFIteration
-from pipelines.rule import Rule
-from pipelines.select_rank import SelectRank
-from pipelines.serving.predict import Predict
-from pipelines.serving.recommend import Recommend
-from pipelines.serving.transform import Transform
-from pipelines.tri import TriFactorization, TriFactorizationIteration
+from pipelines.commands.fit import Fit as Fit
+from pipelines.commands.fit import Iteration as Iteration
+from pipelines.commands.fit import Subepoch
+from pipelines.commands.ingest import Generate as Generate
+from pipelines.commands.ingest import Ingest as Ingest
+from pipelines.commands.predict import Predict as Predict
+from pipelines.commands.recommend import Recommend as Recommend
+from pipelines.commands.select_rank import SelectRank as SelectRank
+from pipelines.commands.transform import Transform as Transform
+from pipelines.models.convex import ConvexNMFModel
+from pipelines.models.cp import CPModel
+from pipelines.models.flexifact import FlexiFaCTModel
+from pipelines.models.nmf import NMFModel
+from pipelines.models.rule import Rule as Rule
+from pipelines.models.tri import TriFactorizationModel
+from pipelines.results.loading import load as load
 
-__all__ = [
-    "CP",
-    "ConvexNMF",
-    "ConvexNMFIteration",
-    "TriFactorization",
-    "TriFactorizationIteration",
-    "NMF",
-    "Fit",
-    "FlexiFaCT",
-    "FlexiFaCTSubepoch",
-    "Generate",
-    "Ingest",
-    "Iteration",
-    "NMFIteration",
-    "Predict",
-    "Recommend",
-    "Rule",
-    "SelectRank",
-    "Transform",
-    "load",
-]
+
+class NMF(Fit):
+    model_class = NMFModel
+
+
+class ConvexNMF(Fit):
+    model_class = ConvexNMFModel
+
+
+class TriFactorization(Fit):
+    model_class = TriFactorizationModel
+
+
+class CP(Fit):
+    model_class = CPModel
+
+
+class FlexiFaCT(Fit):
+    model_class = FlexiFaCTModel
+
+
+class NMFIteration(Iteration):
+    model_class = NMFModel
+
+
+class ConvexNMFIteration(Iteration):
+    model_class = ConvexNMFModel
+
+
+class TriFactorizationIteration(Iteration):
+    model_class = TriFactorizationModel
+
+
+class FlexiFaCTSubepoch(Subepoch):
+    model_class = FlexiFaCTModel

@@ -2,7 +2,8 @@
 
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
@@ -12,12 +13,12 @@ from luigi.cmdline_parser import CmdlineParser
 
 from matrixops.budget import parse_size
 from matrixops.errors import Refusal, explain
-from matrixops.storage.paths import on_hdfs
+from matrixops.storage.paths import check_location, files_at
 from matrixops.store import FileStore
 from tasks import console
 from tasks.display import Display, display_for
 from tasks.engines.local import DEFAULT_MEMORY, LocalEngine
-from tasks.engines.session import Engine
+from tasks.engines.session import Engine, Session
 from tasks.jobs import JobTask, TaskSession
 from tasks.parameters import Location, Text, Whole
 from tasks.processes import settle_fork
@@ -76,20 +77,34 @@ class CommandTask(luigi.Task):
     def is_command(self) -> bool:
         return self is CommandTask._on_command_line
 
-    def runner(self, store: FileStore) -> TaskSession:
-        local = LocalEngine.within(self.threads, parse_size(self.memory))
-        cluster = self._cluster(store.root, local)
-        # The local engine already uses every core, and each fork would load the kernels again.
-        workers = luigi.interface.core().workers if cluster else 1
-        return TaskSession(store, local, cluster, workers=workers, display=_display.get() or Display(self))
+    @property
+    def place(self) -> str:
+        """--out, resolved even where a subclass gives it as a plain attribute."""
+        return check_location("out", self.out)
 
-    def _cluster(self, folder: str, local: LocalEngine) -> Engine | None:
-        if self.engine not in (None, "local", "hadoop"):
-            raise Refusal(f"--engine is local or hadoop, not {self.engine}.")
-        if self.engine == "hadoop" and not on_hdfs(folder):
+    def default_engine(self) -> str:
+        return "hadoop" if files_at(self.place).reaches_cluster else "local"
+
+    @contextmanager
+    def session(self, store: FileStore) -> Iterator[Session]:
+        """The engine's session, with each job as a Luigi task."""
+        with self._engine().session(store) as opened:
+            # The local engine already uses every core, and each fork would load the kernels again.
+            workers = luigi.interface.core().workers if opened.cluster else 1
+            display = _display.get() or Display(self)
+            yield TaskSession(store, opened.local, opened.cluster, workers=workers, display=display)
+
+    def _engine(self) -> Engine:
+        local, name = (
+            LocalEngine.within(self.threads, parse_size(self.memory)),
+            self.engine or self.default_engine(),
+        )
+        if name == "local":
+            return local
+        if name != "hadoop":
+            raise Refusal(f"--engine is local or hadoop, not {name}.")
+        if not files_at(self.place).reaches_cluster:
             raise Refusal("--engine hadoop needs an hdfs:// --out, where the cluster can reach the blocks.")
-        if self.engine == "local" or not on_hdfs(folder):
-            return None
         from tasks.engines.hadoop.engine import HadoopEngine
 
         return HadoopEngine.configured(local)

@@ -1,52 +1,96 @@
-"""One folder, one run: what identifies a run, and who may write to its folder."""
+"""One folder, one run: which work a folder holds, and what is cleared before and after it."""
 
 import json
-import logging
 import posixpath
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+import re
+from contextlib import suppress
 
 from matrixops.errors import DamagedBlock, Failure, Refusal, flag
 from matrixops.runs.checkpoints import BLOCKS, ITERATIONS, Checkpoints
-from matrixops.runs.identity import Identity
+from matrixops.runs.identity import Identity, Record
 from matrixops.storage.blocks import VERSION, check_version
 from matrixops.storage.files import STAGING
 from matrixops.storage.paths import files_at
 from matrixops.store import FileStore
 
-log = logging.getLogger("factorflow")
-T = TypeVar("T")
-
 RECORD = "run.json"
 LOCK = ".lock"
 RESULT = "result"
-OURS = (BLOCKS, ITERATIONS, RESULT, STAGING)
+RANKS = "ranks"  # SelectRank's fits
+DATA = f"{BLOCKS}/data"
+OUR_NAME = re.compile(r"[0-9a-f]{32}(\.\d+)?|free")  # of whatever is staged, and of a lock's holder on HDFS
 
 
-class RunFolder:
+class Workspace:
+    """A folder in which one command at a time works. The driver calls these methods in this order."""
+
     def __init__(self, path: str) -> None:
-        self.path = path
-        self.files = files_at(path)
-        self.store = FileStore(path)
-        self._claimed: Identity | None = None
+        self.path, self.files, self.store = path, files_at(path), FileStore(path)
 
-    def record(self) -> dict[str, Any] | None:
+    def holds(self, identity: Identity) -> bool:
+        """False if it holds no work. Refuses to take the place of other work."""
+        raise NotImplementedError
+
+    def admit(self, identity: Identity) -> None:
+        """Refuse what cannot be begun here, before anything is written."""
+        identity.require_inputs()
+
+    def begin(self, identity: Identity, memory: int) -> int:
+        """Record the work if it is new. Returns the budget to plan for."""
+        raise NotImplementedError
+
+    def forget(self, damage: DamagedBlock, identity: Identity) -> None:
+        """Remove a damaged block, and what depends on it, so that the next try makes it again."""
+        folder = posixpath.dirname(damage.path).removeprefix(f"{self.path}/")
+        if folder.startswith(f"{BLOCKS}/"):
+            self.store.remove("/".join(folder.split("/")[:2]))
+        else:
+            Checkpoints(self.store).forget(folder)
+
+    def conclude(self, has_worked: bool) -> None:
+        """After the goal is reached, by this command or by an earlier one."""
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """After a refusal, so that the corrected command can use the same place."""
+        raise NotImplementedError
+
+    @property
+    def is_tidy(self) -> bool:
+        """Whether its last writer got to the end of its clean-up."""
+        return not self.store.has(STAGING) or bool(self._foreign(STAGING))
+
+    def clear_staging(self, is_last: bool) -> None:
+        """Until the last time, the emptied folder stays as a sign that the work has not ended."""
+        for name in filter(OUR_NAME.fullmatch, self.store.names(STAGING)):
+            self.files.remove(self.store.path(f"{STAGING}/{name}"))
+        if is_last and not self._foreign(STAGING):
+            self.files.remove(self.store.path(STAGING))
+
+    def _foreign(self, folder: str) -> list[str]:
+        return [name for name in self.store.names(folder) if not OUR_NAME.fullmatch(name)]
+
+
+class RunFolder(Workspace):
+    def __init__(self, path: str, further: tuple[str, ...] = ()) -> None:
+        """`further` names the folders that this kind of run makes, besides those of every run."""
+        super().__init__(path)
+        self._ours = (BLOCKS, ITERATIONS, RESULT, *further)
+        self._is_new = False
+        self._made: list[str] = []  # the paths that only this command's work has brought about
+
+    def record(self) -> Record | None:
         path = self.store.path(RECORD)
         if not self.files.exists(path):
             return None
-        try:
+        with suppress(json.JSONDecodeError, UnicodeError, KeyError, TypeError):
             record = json.loads(bytes(self.files.read(path)))
-            version = int(record["factorflow"])
-        except (ValueError, KeyError, TypeError):
-            record, version = {}, VERSION
-        check_version(path, version)
-        if not record.keys() >= {"task", "settings", "sources", "memory"}:
-            raise Refusal(f"{path} is damaged, or is not factorflow's. Choose another folder.")
-        return record
+            check_version(path, record["factorflow"])
+            if record.keys() >= {"task", "settings", "sources", "memory"}:
+                return record
+        raise Refusal(f"{path} is damaged, or is not factorflow's. Choose another folder.")
 
     def holds(self, identity: Identity) -> bool:
-        """False for a folder with no run. Refuses one that holds another."""
         if (record := self.record()) is None:
             return False
         if differences := identity.differences(record):
@@ -56,97 +100,72 @@ class RunFolder:
             )
         return True
 
-    @contextmanager
-    def claim(self, identity: Identity, memory: int) -> Iterator[int]:
-        """Be the folder's only writer. Gives the memory budget that the run's blocks were cut for."""
-        existed = self.files.exists(self.path)
-        if not self.holds(identity):
-            self._check_free(identity, existed)
-        self.files.mkdir(self.path)
-        with self.files.lock(
-            self.store.path(LOCK), lambda: log.info("Waiting for the other run in %s", self.path)
-        ):
-            is_new = not self.holds(identity)
-            self._claimed = identity
-            for name in self.store.names(STAGING):
-                self.files.remove(self.store.path(f"{STAGING}/{name}"))
-            if is_new:
-                self._write_record(identity, memory)
-            try:
-                yield (self.record() or {})["memory"]
-            except Refusal:
-                if is_new and not self.store.has(RESULT) and not any(Checkpoints(self.store).steps()):
-                    self._release(existed)  # so that the corrected command can use the same folder
-                raise
-            self.files.remove(self.store.path(STAGING))
-
-    @property
-    def is_tidy(self) -> bool:
-        """Whether its last writer got to the end of its clean-up."""
-        return not self.store.has(STAGING)
-
-    def _check_free(self, identity: Identity, existed: bool) -> None:
-        for name, source in identity.sources.items():
-            if source.fingerprint is None:
-                raise Refusal(f"{flag(name)} {source.path} does not exist.")
-        if existed and not self.files.status(self.path).is_folder:
+    def admit(self, identity: Identity) -> None:
+        super().admit(identity)
+        for name, given in identity.inputs.items():
+            if given.path == self.path and name != "init":
+                raise Refusal(
+                    f"--out and {flag(name)} are both {self.path}. Give the run a folder of its own."
+                )
+        if self.files.exists(self.path) and not self.files.status(self.path).is_folder:
             raise Refusal(f"--out {self.path} is a file. Name a folder.")
         names = self.files.names(self.path)
-        taken = [name for name in OURS if name in names and (name != STAGING or LOCK not in names)]
+        taken = [name for name in names if name in self._ours or self._is_users(name)]
         if taken and RECORD not in names:
             raise Refusal(
                 f"{self.path} already has a {taken[0]} that is not factorflow's. Choose another --out."
             )
+        self._made = [path for path in (self.store.path(LOCK), self.path) if not self.files.exists(path)]
 
-    def _write_record(self, identity: Identity, memory: int) -> None:
-        sources = {name: vars(source) for name, source in identity.sources.items()}
-        record = {"factorflow": VERSION} | vars(identity) | {"sources": sources, "memory": memory}
+    def _is_users(self, name: str) -> bool:
+        """A command that died before it wrote its record leaves only an empty lock and what it had staged."""
+        if name not in (LOCK, STAGING):
+            return False
+        with suppress(FileNotFoundError):
+            found = self.files.status(self.store.path(name))
+            return bool(self._foreign(name) if found.is_folder else found.size or name == STAGING)
+        return False
+
+    def begin(self, identity: Identity, memory: int) -> int:
+        if self.holds(identity) and (stored := self.record()):
+            return stored["memory"]
+        self._is_new = True
+        identity.require_inputs()
+        record = {"factorflow": VERSION, **identity.record(), "memory": memory}
         with self.store.staging() as staged:
             with self.files.create(f"{staged}/{RECORD}") as file:
                 file.write(json.dumps(record, indent=2).encode())
             self.files.sync(f"{staged}/{RECORD}")
             self.files.rename(f"{staged}/{RECORD}", self.store.path(RECORD))
+        return memory
 
-    def _release(self, existed: bool) -> None:
-        for name in (*OURS, RECORD, LOCK):
-            self.files.remove(self.store.path(name))
-        if not existed and not self.files.names(self.path):
-            self.files.remove(self.path)
+    def forget(self, damage: DamagedBlock, identity: Identity) -> None:
+        """Without the input that they came from, its other blocks and its ids are the only copy."""
+        name = re.split("[/-]", damage.path.removeprefix(f"{self.path}/{BLOCKS}/"))[0]
+        name = "data" if name == "ingested" else name
+        if name in identity.inputs and (record := self.record()):
+            given = identity.inputs[name].now()
+            if given.fingerprint != record["sources"][name]["fingerprint"]:
+                fate = "has changed" if given.fingerprint else "no longer exists"
+                raise Failure(
+                    f"{damage} It came from {flag(name)} {given.path}, which {fate}.\n"
+                    "Put that input back, and the same command rebuilds the block."
+                )
+        super().forget(damage, identity)
 
-    def repairing(self, work: Callable[[], T], identify: Callable[[], Identity] | None = None) -> T:
-        """Run `work`. Where it meets a damaged block, remove that, so that the next try rebuilds it.
+    def conclude(self, has_worked: bool) -> None:
+        checkpoints = Checkpoints(self.store)
+        if not (steps := checkpoints.steps()):  # saving a checkpoint syncs the blocks too
+            self.store.sync(BLOCKS)
+        elif not (has_worked or self.is_tidy):  # the last command was killed between its output and its end
+            checkpoints.secure(steps[-1])
+            checkpoints.prune(steps[-1] + 1)
 
-        `identify` looks at the inputs afresh, since they may have changed during a long run.
-        """
-        seen: set[str] = set()
-        while True:
-            try:
-                return work()
-            except DamagedBlock as error:
-                if error.path in seen or not error.path.startswith(f"{self.path}/"):
-                    raise
-                seen.add(error.path)
-                self._forget(error, identify() if identify else self._claimed)
-
-    def _forget(self, damage: DamagedBlock, identity: Identity | None) -> None:
-        folder = posixpath.dirname(damage.path).removeprefix(f"{self.path}/")
-        if folder.startswith(f"{BLOCKS}/"):
-            name = folder.split("/")[1]
-            if identity:
-                self._check_input(damage, identity, "data" if name == "ingested" else name.partition("-")[0])
-            self.store.remove(f"{BLOCKS}/{name}")
-        else:
-            Checkpoints(self.store).forget(folder)
-        log.warning("%s Recomputing it.", damage)
-
-    def _check_input(self, damage: DamagedBlock, identity: Identity, name: str) -> None:
-        """Without the input of that name, its other blocks and its ids are the only copy."""
-        if name not in identity.sources or not (record := self.record()):
+    def abandon(self) -> None:
+        if not self._is_new or self.store.has(RESULT) or any(Checkpoints(self.store).steps()):
             return
-        source = identity.sources[name]
-        if source.fingerprint != record["sources"][name]["fingerprint"]:
-            fate = "has changed" if source.fingerprint else "no longer exists"
-            raise Failure(
-                f"{damage} It came from {flag(name)} {source.path}, which {fate}.\n"
-                "Put that input back, and the same command rebuilds the block."
-            )
+        for name in (*self._ours, STAGING, RECORD):
+            self.files.remove(self.store.path(name))
+        for path in self._made:
+            if path != self.path or not self.files.names(path):
+                self.files.remove(path)

@@ -3,10 +3,10 @@
 A folder is published whole or not at all, so one that exists is complete.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -31,6 +31,10 @@ class Store(Protocol):
 
     def remove(self, folder: str) -> None:
         """Remove a folder and those below it."""
+
+    def names(self, folder: str) -> list[str]:
+        """The lasting folders and files in a folder."""
+        return []
 
     def holds(self, folder: str) -> bool:
         """Whether the folder ends with this store, so that a checkpoint must copy it."""
@@ -62,6 +66,18 @@ class Stored:
 
     def at(self, folder: str) -> Self:
         return replace(self, folder=folder)
+
+    @classmethod
+    def cut(
+        cls, store: Store, folder: str, name: str, rows: Callable[[Any], np.ndarray], parts: Sequence[Any]
+    ) -> Self:
+        """Store a block of `rows(part)` for each part, which is a slice or an array of row numbers."""
+        if not store.has(folder := f"{folder}/{name}"):
+            with store.publish(folder) as write:
+                for index, part in enumerate(parts):
+                    numbers = {} if isinstance(part, slice) else {"rows": part}
+                    write(name, index, {"values": np.ascontiguousarray(rows(part))} | numbers)
+        return cls(folder, name, len(parts))
 
     def pieces(self, store: Store) -> Iterator[np.ndarray]:
         for index in range(self.blocks):

@@ -1,6 +1,30 @@
 """The models as scikit-learn estimators. They run the same rules and engine as the commands."""
 
-from pipelines.estimators.matrices import NMF, ConvexNMF, TriFactorization
-from pipelines.estimators.tensors import CP, FlexiFaCT, UnknownIdWarning
+from pipelines.estimators.matrices import MatrixEstimator
+from pipelines.estimators.tensors import TensorEstimator
+from pipelines.estimators.tensors import UnknownIdWarning as UnknownIdWarning
+from pipelines.models.convex import ConvexNMFModel
+from pipelines.models.cp import CPModel
+from pipelines.models.flexifact import FlexiFaCTModel
+from pipelines.models.nmf import NMFModel
+from pipelines.models.tri import TriFactorizationModel
 
-__all__ = ["CP", "ConvexNMF", "FlexiFaCT", "NMF", "TriFactorization", "UnknownIdWarning"]
+
+class NMF(MatrixEstimator):
+    model_class = NMFModel
+
+
+class ConvexNMF(MatrixEstimator):
+    model_class = ConvexNMFModel
+
+
+class TriFactorization(MatrixEstimator):
+    model_class = TriFactorizationModel
+
+
+class CP(TensorEstimator):
+    model_class = CPModel
+
+
+class FlexiFaCT(TensorEstimator):
+    model_class = FlexiFaCTModel

@@ -12,19 +12,16 @@ from sklearn.utils import check_consistent_length, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
 from matrixops.errors import Refusal
-from matrixops.ingest import Reading, id_batches, input_modes, mode_names, rows
+from matrixops.ingest import Reading, id_batches, mode_names, rows
 from matrixops.ingest.readers import as_array, is_frame, path_of
 from matrixops.scoring.cells import score_job
 from matrixops.storage.blocks import Block
 from matrixops.storage.stores import Store
-from pipelines import flexifact
-from pipelines.cp import CPModel
 from pipelines.estimators.base import Estimator, check_unmasked, plain
-from pipelines.fit import TOL
-from pipelines.model import Model
+from pipelines.models.options import Option
+from pipelines.results.fitted import Fitted
 from pipelines.serving.cells import CELLS, Cells, cell_reading
-from pipelines.serving.recommend import Ranking
-from tasks.engines.local import DEFAULT_MEMORY
+from pipelines.serving.lists import Ranking
 
 
 class UnknownIdWarning(UserWarning):
@@ -32,6 +29,11 @@ class UnknownIdWarning(UserWarning):
 
 
 class TensorEstimator(RegressorMixin, Estimator):
+    further = {
+        "columns": Option('for a frame of entries, the ids and then the value, such as "user,item,rating"'),
+        "format": Option('"table" for a frame that is a dense matrix'),
+    }
+
     def fit(self, X: Any, y: Any = None) -> Self:
         """With `y`, X holds a column of ids for each mode, and y the values.
 
@@ -55,13 +57,13 @@ class TensorEstimator(RegressorMixin, Estimator):
         a mask of those cells as well, instead of warning.
         """
         check_is_fitted(self)
-        trained, modes = self._trained, mode_names(self._trained.matrix)
-        with self._scratch() as runner:
+        fitted, modes = self._fitted, mode_names(self._fitted.matrix)
+        with self._in_python_terms(), self._session() as runner:
             table, reading = _table(X), cell_reading(self._reading, len(modes))
             if table.num_columns == len(modes) and not set(modes) <= set(table.column_names):
                 reading = _by_position(reading)
-            cells = Cells.read(runner.store, id_batches(table, reading, modes), self._ids)
-            sides = trained.sides(runner, trained.form.sides(), "sides")
+            cells = Cells.read(runner.store, id_batches(table, reading, modes), fitted.mode_ids)
+            sides = fitted.mode_matrices(runner)
             runner.run([score_job(sides, CELLS, cells.blocks, "scores", runner.memory)])
             blocks = range(cells.blocks)
             scores = np.concatenate([runner.store.read("scores", "scores", n)["values"] for n in blocks])
@@ -82,19 +84,19 @@ class TensorEstimator(RegressorMixin, Estimator):
         """
         check_is_fitted(self)
         check_scalar(top, "top", Integral)
-        trained, places = self._trained, [(str(name), str(id)) for name, id in (at or {}).items()]
-        with self._scratch() as runner:
-            with runner.store.publish(trained.matrix.folder) as write:
+        fitted, places = self._fitted, [(str(name), str(id)) for name, id in (at or {}).items()]
+        with self._in_python_terms(), self._session() as runner:
+            with runner.store.publish(fitted.matrix.folder) as write:
                 for index, block in enumerate(self._seen):
                     write("X", index, block)
-            ranking = Ranking.of(trained, self._ids, int(top), places, unseen)
-            best = rows.join(list(ranking.run(runner, [trained.matrix])))
-        users, items = self._ids[0][best["rows"]], self._ids[ranking.item_mode][best["items"]]
+            ranking = Ranking.of(fitted, int(top), places, unseen)
+            best = rows.join(list(ranking.run(runner, [fitted.matrix])))
+        users, items = fitted.mode_ids[0][best["rows"]], fitted.mode_ids[ranking.item_mode][best["items"]]
         return dict(zip(ranking.headings, (users, items, best["ranks"], best["scores"]), strict=True))
 
-    def _keep(self, store: Store, model: Model, factors: dict[str, np.ndarray], summary: Any) -> None:
-        super()._keep(store, model, factors, summary)
-        matrix = self._trained.matrix
+    def _keep(self, store: Store, fitted: Fitted) -> None:
+        super()._keep(store, fitted)
+        matrix = fitted.matrix
         self._seen = [_pattern(store.read(matrix.folder, "X", n)) for n in range(len(matrix.cuts[0]) - 1)]
 
 
@@ -140,104 +142,3 @@ def _entries(X: Any, y: Any, reading: Reading) -> tuple[Any, Reading]:
     chosen = reading.columns or ",".join(str(n + 1) for n in range(table.num_columns))
     table = table.append_column("(y)", pa.array(np.asarray(y).reshape(len(table))))
     return table, Reading(columns=f"{chosen},{table.num_columns}")
-
-
-class CP(TensorEstimator):
-    """A tensor whose absent cells are zeros, as a sum of `n_components` outer products.
-
-    Parameters
-    ----------
-    nonnegative : whether to keep the factors at or above zero.
-    columns : for a frame of entries, the ids and then the value, such as "user,item,time:month,count".
-    format : "table" for a frame that is a dense matrix.
-
-    The other parameters are those of `NMF`.
-    """
-
-    model_class = CPModel
-
-    def __init__(
-        self,
-        n_components: int = 10,
-        *,
-        nonnegative: bool = False,
-        columns: str | None = None,
-        format: str | None = None,
-        init: Any = "random",
-        max_iter: int = 200,
-        tol: float = TOL,
-        random_state: Any = 0,
-        dtype: Any = None,
-        out: Any = None,
-        memory: str = DEFAULT_MEMORY,
-        threads: int | None = None,
-    ) -> None:
-        self.n_components, self.nonnegative, self.columns, self.format = (
-            n_components,
-            nonnegative,
-            columns,
-            format,
-        )
-        self.init, self.max_iter, self.tol, self.random_state = init, max_iter, tol, random_state
-        self.dtype, self.out, self.memory, self.threads = dtype, out, memory, threads
-
-
-class FlexiFaCT(TensorEstimator):
-    """A matrix or tensor fitted on its observed cells only. In a dense array, NaN marks a missing cell.
-
-    `max_iter` counts epochs, `dtype` is float32 unless given, and `coupled` is side data in any form that
-    `fit` takes. The other parameters are those of `CP` and the options of the FlexiFaCT command.
-    """
-
-    model_class = flexifact.FlexiFaCTModel
-
-    def __init__(
-        self,
-        n_components: int = 10,
-        *,
-        biases: bool = False,
-        nonnegative: bool = False,
-        simplex: str | None = None,
-        l1: float = 0.0,
-        l2: float | None = None,
-        step: float | None = None,
-        validation: float | None = None,
-        blocks: int | None = None,
-        coupled: Any = None,
-        coupled_columns: str | None = None,
-        coupled_mode: str | None = None,
-        coupled_weight: float | None = None,
-        columns: str | None = None,
-        format: str | None = None,
-        init: Any = "random",
-        max_iter: int = 200,
-        tol: float = flexifact.TOL,
-        random_state: Any = 0,
-        dtype: Any = None,
-        out: Any = None,
-        memory: str = DEFAULT_MEMORY,
-        threads: int | None = None,
-    ) -> None:
-        self.n_components, self.biases, self.nonnegative, self.simplex = (
-            n_components,
-            biases,
-            nonnegative,
-            simplex,
-        )
-        self.l1, self.l2, self.step, self.validation, self.blocks = l1, l2, step, validation, blocks
-        self.coupled, self.coupled_columns = coupled, coupled_columns
-        self.coupled_mode, self.coupled_weight = coupled_mode, coupled_weight
-        self.columns, self.format, self.init = columns, format, init
-        self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
-        self.dtype, self.out, self.memory, self.threads = dtype, out, memory, threads
-
-    def _model(self, dtype: Any) -> Model:
-        if is_frame(self.coupled) and not self.coupled_columns:
-            try:
-                input_modes(self.coupled, Reading())
-            except Refusal:  # whose hints are `columns` and `format`, which describe X
-                raise Refusal(
-                    "coupled is no list of two ids and a value. Choose those with coupled_columns, "
-                    "or if it is a pivoted table, pass coupled.stack().dropna().reset_index()."
-                ) from None
-        return super()._model(dtype)

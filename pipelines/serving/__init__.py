@@ -1,1 +1,1 @@
-"""Tasks that use a fitted model: Transform, Predict and Recommend."""
+"""What the serving tasks and the estimators share."""

@@ -13,10 +13,10 @@ from matrixops.matrix import Layout, Matrix
 from matrixops.phases import Limits
 from matrixops.planner import plan
 from matrixops.storage.stores import Stored
-from pipelines.convex import ConvexNMFModel
-from pipelines.cp import CPModel
-from pipelines.nmf import NMFModel
-from pipelines.tri import TriFactorizationModel
+from pipelines.models.convex import ConvexNMFModel
+from pipelines.models.cp import CPModel
+from pipelines.models.nmf import NMFModel
+from pipelines.models.tri import TriFactorizationModel
 
 
 def described(rows, columns, entries, minimum=1.0):

@@ -20,9 +20,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 import pipelines
-from pipelines import fitting
 from pipelines.estimators import CP, NMF, ConvexNMF, FlexiFaCT, TriFactorization, UnknownIdWarning
-from pipelines.rule import RuleSolver
+from pipelines.fitting import loop
+from pipelines.fitting.rule_solver import RuleSolver
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -189,8 +189,8 @@ def test_with_out_an_interrupted_fit_resumes_and_a_finished_one_is_read(tmp_path
         return step(self, runner, state, folder)
 
     monkeypatch.setattr(RuleSolver, "step", counted)
-    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", -1)
-    monkeypatch.setattr(fitting, "CHECKPOINT_SHARE", -1)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(loop, "CHECKPOINT_SHARE", -1)
     model = NMF(3, max_iter=8, tol=0, out=tmp_path / "run")
     with pytest.raises(KeyboardInterrupt):
         model.fit(X)

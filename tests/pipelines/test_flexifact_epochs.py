@@ -13,7 +13,8 @@ from watching import watching
 from matrixops.errors import Failure, Refusal
 from matrixops.sgd import blocking, kernels, subepoch
 from matrixops.sgd.strata import rows_of
-from pipelines import FlexiFaCT, FlexiFaCTSubepoch, fitting
+from pipelines import FlexiFaCT, FlexiFaCTSubepoch
+from pipelines.fitting import loop
 
 
 @pytest.fixture
@@ -145,8 +146,8 @@ def test_a_rollback_after_a_resume_goes_back_to_the_start_of_the_epoch(fit, tmp_
 def test_a_fused_fit_resumes_within_an_epoch(fit, coupled, tmp_path, monkeypatch):
     descend, calls = kernels.descend, iter(range(10**6))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fitting, "CHECKPOINT_SECONDS", -1)
-        patch.setattr(fitting, "CHECKPOINT_SHARE", -math.inf)
+        patch.setattr(loop, "CHECKPOINT_SECONDS", -1)
+        patch.setattr(loop, "CHECKPOINT_SHARE", -math.inf)
 
         def interrupted(*arguments):
             if next(calls) == 31:

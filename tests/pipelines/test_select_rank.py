@@ -10,7 +10,7 @@ import pipelines
 from matrixops.errors import Refusal
 from matrixops.scoring.holdout import is_held
 from pipelines import SelectRank
-from pipelines.select_rank import suggestion
+from pipelines.commands.select_rank import suggestion
 
 RECIPES = Path(__file__).parents[2] / "examples/recipes.csv"
 RANKS = "2,3,4,5,8"
@@ -97,7 +97,7 @@ def test_a_larger_rank_must_be_clearly_better():
 
 def test_a_failed_comparison_resumes_and_takes_more_ranks(select, tmp_path, monkeypatch):
     (copy := tmp_path / "recipes.csv").write_bytes(RECIPES.read_bytes())
-    out, fitted, finish = tmp_path / "run", [], pipelines.fitting.Fitting.finish
+    out, fitted, finish = tmp_path / "run", [], pipelines.fitting.loop.Fitting.finish
 
     def failing_once(fitting, state):
         fitted.append(fitting.model.rank)
@@ -106,7 +106,7 @@ def test_a_failed_comparison_resumes_and_takes_more_ranks(select, tmp_path, monk
         return finish(fitting, state)
 
     expected = errors(select(copy, "2,3,4", weighting="tfidf"))
-    monkeypatch.setattr(pipelines.fitting.Fitting, "finish", failing_once)
+    monkeypatch.setattr(pipelines.fitting.loop.Fitting, "finish", failing_once)
     with pytest.raises(OSError, match="disk full"):
         select(copy, "2,3", out, weighting="tfidf")
     copy.unlink()

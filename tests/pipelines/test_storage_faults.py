@@ -20,6 +20,7 @@ from matrixops.runs.checkpoints import Checkpoints
 from matrixops.storage.local import LocalFiles, temporary_folder
 from matrixops.store import FileStore
 from pipelines import CP, NMF, ConvexNMF, FlexiFaCT, FlexiFaCTSubepoch, Ingest, NMFIteration, TriFactorization
+from pipelines.fitting.goals import WholeFit
 from tests.conftest import unavailable
 
 every_model = pytest.mark.parametrize("task", [NMF, ConvexNMF, TriFactorization, FlexiFaCT, CP])
@@ -133,13 +134,13 @@ def test_damaged_data_is_kept_until_its_input_is_back(run, X, out, block):
 def test_a_repair_does_not_read_an_input_that_changed_during_the_run(run, X, out, monkeypatch):
     run(NMF, out=out, iterations=2)
     flip(out / "blocks/data/blocks/X-00000.block")
-    work = NMF.work
+    work = WholeFit.work
 
     def edit_and_work(*arguments):
         X.write_text(X.read_text().replace(",1\n", ",2\n", 1))
         work(*arguments)
 
-    monkeypatch.setattr(NMF, "work", edit_and_work)
+    monkeypatch.setattr(WholeFit, "work", edit_and_work)
     with pytest.raises(Failure, match="X.csv, which has changed"):
         run(NMF, out=out)
 
@@ -197,8 +198,8 @@ def test_all_that_a_checkpoint_needs_is_durable_before_an_older_one_goes(run, ou
 
     monkeypatch.setattr(LocalFiles, "sync", lambda _, path: synced.add(path))
     monkeypatch.setattr(FileStore, "remove", check_and_remove)
-    monkeypatch.setattr("pipelines.fitting.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("pipelines.fitting.CHECKPOINT_SHARE", np.inf)
+    monkeypatch.setattr("pipelines.fitting.loop.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("pipelines.fitting.loop.CHECKPOINT_SHARE", np.inf)
     run(NMF, out=out, plan=plan)
     assert removals == [set(), set()]
 

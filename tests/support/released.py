@@ -52,7 +52,7 @@ KILLED_AT = 4
 # The user's rule, and a process that dies in the middle of a step.
 KILLING = f"""
 import os
-import pipelines.fitting
+from pipelines.fitting import loop
 from projective import *
 from tasks.engines.local import LocalEngine
 
@@ -63,7 +63,7 @@ def run(engine, job, store, monitor, run=LocalEngine.run):
     return shuffled
 
 LocalEngine.run = run
-pipelines.fitting.CHECKPOINT_SECONDS, pipelines.fitting.CHECKPOINT_SHARE = 0, float("inf")
+loop.CHECKPOINT_SECONDS, loop.CHECKPOINT_SHARE = 0, float("inf")
 """
 
 

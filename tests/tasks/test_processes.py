@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -65,14 +66,15 @@ def test_a_second_command_waits_for_the_first(tmp_path, is_undisturbed):
 def test_jobs_in_forks_report_their_costs_and_failures(fit, tmp_path, is_undisturbed, monkeypatch):
     """As on Hadoop, where --workers runs independent jobs at once."""
 
-    def runner(task, store):
-        return TaskSession(store, LocalEngine(1, parse_size(task.memory)), workers=2, display=Display(task))
+    @contextmanager
+    def session(task, store):
+        yield TaskSession(store, LocalEngine(1, parse_size(task.memory)), workers=2, display=Display(task))
 
     def fail(task):
         raise Refusal(f"{task} ran in {'a fork' if os.getpid() != pid else 'the test'}")
 
     pid = os.getpid()
-    monkeypatch.setattr(pipelines.NMF, "runner", runner)
+    monkeypatch.setattr(pipelines.NMF, "session", session)
     with monkeypatch.context() as patch, pytest.raises(Refusal, match="ran in a fork"):
         patch.setattr(JobTask, "run", fail)
         fit(pipelines.NMF, **OPTIONS, out=tmp_path / "run")

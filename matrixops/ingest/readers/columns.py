@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from matrixops.arrow import to_arrow
-from matrixops.errors import Refusal
+from matrixops.errors import Refusal, UnchosenColumns
 from matrixops.ingest import rows
 from matrixops.ingest.readers.fields import BadRow, require
 from matrixops.ingest.source import Chunk
@@ -120,7 +120,7 @@ def _unchosen(header: list[str], width: int, path: str) -> Refusal:
     listed = ", ".join([name or "unnamed" for name in header[:8]] + ["..."] * (len(header) > 8))
     if width < 2:
         return Refusal(f"{path} has one column. If its lines have several fields, name the --delimiter.")
-    return Refusal(
+    return UnchosenColumns(
         f"{path} has {width} columns{listed and f' ({listed})'}. "
         f"If its lines are entries, choose the ids and then the value: --columns {example}\n"
         "If it is a dense table, say so: --format table"
@@ -133,7 +133,7 @@ def _has_row_numbers(header: list[str]) -> bool:
 
 
 def fractional_ids(path: str) -> Refusal:
-    return Refusal(
+    return UnchosenColumns(
         f"{path} has fractions where ids are expected. If it is a dense table, add --format table\n"
         "If its lines are entries, add --columns 1,2,3"
     )

@@ -4,7 +4,7 @@ import pytest
 from sklearn.metrics import normalized_mutual_info_score
 
 from pipelines import NMF
-from pipelines.export import factors, topic_lines
+from pipelines.results.export import factors, topic_lines
 
 CUISINES = [{"basil", "pasta"}, {"miso", "nori"}, {"tortilla", "chipotle"}, {"ghee", "turmeric"}]
 NEWS = [{"labour", "elect"}, {"game", "match"}, {"growth", "bank"}, {"mobil", "technolog"}, {"film", "oscar"}]

@@ -7,7 +7,7 @@ import pytest
 
 from matrixops.storage.local import LocalFiles
 from pipelines import NMF
-from pipelines.export import replacing
+from pipelines.results.export import replacing
 
 THEIRS = {"notes.txt": "mine", ".hidden": "too", "plots/one.svg": "<svg/>"}
 
@@ -55,7 +55,7 @@ def test_a_kill_at_any_rename_mixes_no_results_and_loses_no_file(refit, tmp_path
     expected = {n: refit(tmp_path / f"after-{n}", n).factors["F"] for n in (1, 2)}
     add(tmp_path / "after-1/result", THEIRS)
     if not swaps:
-        monkeypatch.setattr(replacing, "exchange", lambda *_: False)
+        monkeypatch.setattr(LocalFiles, "exchange", lambda *_: False)
     rename = LocalFiles.rename
 
     def dying(survived):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pipelines import NMF, TriFactorization
-from pipelines.export import plots
+from pipelines.results.export import plots
 
 COMMON = {"Convergence", "Settings", "Jobs"}
 SECTIONS = {

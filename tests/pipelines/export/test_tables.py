@@ -3,11 +3,12 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+from matrixops.spreadsheets import as_text
 from scipy import sparse
 
-from matrixops.spreadsheets import as_text
-from pipelines import NMF, fitting
-from pipelines.export import tables
+from pipelines import NMF
+from pipelines.fitting import goals, loop
+from pipelines.results.export import tables
 
 MEMBERSHIPS = {"NMF": "F", "ConvexNMF": "G", "TriFactorization": "FG", "FlexiFaCT": "", "CP": ""}
 
@@ -89,7 +90,7 @@ def test_leading_blanks_do_not_hide_a_formula():
 
 
 def test_export_never_holds_a_whole_factor(fit, tmp_path, monkeypatch):
-    export, peaks = fitting.export, []
+    export, peaks = loop.export, []
 
     def traced(*arguments):
         tracemalloc.start()
@@ -99,7 +100,7 @@ def test_export_never_holds_a_whole_factor(fit, tmp_path, monkeypatch):
 
     options = {"rank": 4, "iterations": 1, "init": "random", "memory": "8MB"}
     fit(NMF, counts(30_000, 20), **options)  # so that imports and compiling are not counted
-    monkeypatch.setattr(fitting, "export", traced)
+    monkeypatch.setattr(goals, "export", traced)
     F = fit(NMF, counts(400_000, 20, 0.05), out=tmp_path / "run", **options).factors["F"]
     assert peaks[0] < F.nbytes / 4
     assert np.array_equal(read(tmp_path / "run/result/F.parquet").iloc[:, 1:], F)

@@ -8,6 +8,7 @@ import scipy.sparse
 from projective import ProjectiveNMF
 
 from matrixops.matrix import Matrix
+from matrixops.runs.folder import DATA
 from matrixops.storage.hdfs import connect
 from matrixops.store import FileStore
 from pipelines import (
@@ -19,7 +20,6 @@ from pipelines import (
     TriFactorization,
     TriFactorizationIteration,
 )
-from pipelines.model import DATA
 
 pytestmark = pytest.mark.cluster
 long = pytest.mark.long

@@ -8,7 +8,7 @@ import pytest
 from matrixops.storage.hdfs import connect
 from matrixops.store import FileStore
 from pipelines import NMF, FlexiFaCT, Predict, Recommend, SelectRank, Transform
-from pipelines.loading import read_summary
+from pipelines.results.reading import read_summary
 
 pytestmark = pytest.mark.cluster
 long = pytest.mark.long

@@ -1,0 +1,1 @@
+"""The Luigi tasks that users run."""

@@ -1,0 +1,208 @@
+"""Chooses a rank by fitting several, and scoring each on cells that it did not see."""
+
+import logging
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, cast
+
+import luigi
+from luigi.task_register import Register, TaskClassException
+
+from matrixops.errors import Refusal, flag
+from matrixops.ingest import Reading
+from matrixops.ingest.folders import INGESTED, Ingested
+from matrixops.matrix import Matrix
+from matrixops.phases import Limits
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.runs.folder import RANKS, RESULT, RunFolder
+from matrixops.runs.identity import Identity, edition_of
+from matrixops.scoring.holdout import SHARE, Split, too_small
+from matrixops.storage import blocks
+from matrixops.store import FileStore
+from pipelines.commands.base import GoalTask
+from pipelines.commands.fit import Fit, ModelTask, add_parameter, parameter
+from pipelines.commands.reading import ReadingOptions
+from pipelines.fitting.goals import identity_of
+from pipelines.fitting.solver import Setup
+from pipelines.models.base import MAX_RANK, TOL_HELP
+from pipelines.models.cp import product
+from pipelines.models.options import check_range, options_of
+from pipelines.results.export import REPORT, is_whole, publish
+from pipelines.results.export.ranks import RanksSummary, Score, rank_lines, rank_report
+from pipelines.results.export.replacing import durable
+from pipelines.results.loading import open_result, result_fingerprint
+from pipelines.results.reading import read_summary
+from tasks.engines.session import Session
+from tasks.parameters import Location, Real, Text, Whole
+from tasks.targets import target
+
+log = logging.getLogger("factorflow")
+
+# Each is a folder that --data accepts.
+WHOLE, TRAINING = f"{BLOCKS}/data", f"{BLOCKS}/training"
+SLACK = 0.005
+
+
+def suggestion(errors: dict[int, float]) -> int:
+    """The smallest rank that is nearly as good as the best, in what it misses and in what it explains."""
+    best = min(errors.values())
+    return min(rank for rank, error in errors.items() if error <= best + SLACK * min(best, abs(1 - best)))
+
+
+class SelectRank(ReadingOptions, GoalTask):
+    """Fit --task at each of --ranks, score the fits on held-out cells, and suggest a rank."""
+
+    task = Text("NMF", description="the fit to run, such as NMF (default), CP or FlexiFaCT")
+    ranks = Text(description="those to compare, such as 2,4,8")
+    data = Location(description="a file or folder, local or hdfs://...")
+    iterations = Whole(description="the upper limit of each fit")
+    tol = Real(description=TOL_HELP)
+    plan = Text(significant=False, description=Fit.plan.description)
+
+    @classmethod
+    def get_params(cls) -> list[tuple[str, luigi.Parameter]]:
+        """With the options of every model that has a task by now, a user's too."""
+        for model in ModelTask.models:
+            for name, option in options_of(model).items():
+                if name != "rank" and not hasattr(SelectRank, name):
+                    add_parameter(SelectRank, name, parameter(option, option.help))
+        return super().get_params()
+
+    @cached_property
+    def fits(self) -> dict[int, Fit]:
+        """An ordinary task for each rank, with a run folder of its own."""
+        kind = self._kind()
+        own = set(SelectRank.get_param_names(True)) - {"task", "ranks"}
+        options = {name: getattr(self, name) for name in own if getattr(self, name) is not None}
+        if misplaced := [flag(name) for name in sorted(options.keys() - kind.get_param_names(True))]:
+            raise Refusal(
+                f"{self.task} has no {' or '.join(misplaced)}. Leave it out, or choose another --task."
+            )
+        options = kind.model_class.defaults_in(edition_of(self.workspace().record())) | options
+        if self.validates:
+            options = {"validation": SHARE} | options
+        options["data"] = f"{self.place}/{WHOLE if self.validates else TRAINING}"
+        # The one ingest has used these up, so they must not come back from luigi.cfg. --coupled needs one.
+        options |= vars(Reading()) | {"skip_lines": "0", "encoding": self.encoding}
+        return {
+            rank: kind(**options | {"rank": rank, "out": f"{self.place}/{RANKS}/{rank}"})
+            for rank in self._ranks()
+        }
+
+    @property
+    def validates(self) -> bool:
+        """Whether the model holds out entries by itself."""
+        return "validation" in options_of(self._kind().model_class)
+
+    def _kind(self) -> type[Fit]:
+        with suppress(TaskClassException):
+            if issubclass(kind := Register.get_task_cls(self.task), Fit) and hasattr(kind, "model_class"):
+                return kind
+        raise Refusal(f"--task is NMF, ConvexNMF, TriFactorization, CP or FlexiFaCT, not {self.task}.")
+
+    def _ranks(self) -> list[int]:
+        given = (self.ranks or "").strip("[]() ").replace(",", " ").split()
+        if not all(map(str.isdecimal, given)) or len(ranks := sorted(set(map(int, given)))) < 2:
+            found = f", not {self.ranks}" if self.ranks else ""
+            raise Refusal(f"--ranks takes two or more whole numbers, such as --ranks 2,4,8{found}.")
+        for rank in ranks:
+            check_range("ranks", rank, 1, MAX_RANK)
+        return ranks
+
+    def workspace(self) -> RunFolder:
+        return RunFolder(self.place, further=(RANKS,))
+
+    def identity(self) -> Identity:
+        """Without the ranks and what follows from them, so that a later command can add some."""
+        first, *_, last = (fit.goal().model for fit in self.fits.values())
+        if first.is_given:
+            raise Refusal(
+                f"--init is {' or '.join(first.starts)} here, since given factors have only one rank."
+            )
+        if getattr(first, "validation", None) == 0:
+            raise Refusal("--validation must be above 0, since the ranks are scored on those entries.")
+        identity = identity_of(first, self.path_of("data"), self.reading(), self.workspace().record())
+        varying = {name for name, value in vars(first).items() if value != getattr(last, name)}
+        settings, implied = (
+            {"task": first.name} | {name: value for name, value in each.items() if name not in varying}
+            for each in (identity.settings, identity.implied)
+        )
+        return Identity("SelectRank", settings, identity.inputs, implied)
+
+    def output(self) -> luigi.Target:
+        return target(f"{self.place}/{RESULT}")
+
+    def _request(self) -> dict[str, Any]:
+        fit = self.fits[min(self.fits)]
+        return {"ranks": list(self.fits), "iterations": fit.iterations, "tol": fit.tol}
+
+    def is_done(self, store: FileStore) -> bool:
+        summary = read_summary(store)
+        return bool(summary and self._request().items() <= summary.items() and is_whole(store, summary))
+
+    def work(self, session: Session, identity: Identity, memory: int) -> None:
+        setup = Setup(self.path_of("data"), self.reading(), Limits(memory), 0, identity.confirm)
+        store, matrix, scores = FileStore(self.place), self._ingest(session, setup), []
+        for number, (rank, fit) in enumerate(self.fits.items()):
+            self.show(f"rank {rank}, fit {number + 1} of {len(self.fits)}", number / len(self.fits))
+            fit.run()
+            scores.append(self._score(store, matrix, fit.place))
+            log.info("Rank %d has a held-out error of %.5g.", rank, scores[-1]["held_out_error"])
+        summary: RanksSummary = {
+            **cast(RanksSummary, self._request()),
+            "data": setup.source,
+            "shape": list(matrix.shape),
+            "entries": matrix.entries,
+            "settings": identity.settings,
+            "scores": scores,
+            "suggested_rank": suggestion({score["rank"]: score["held_out_error"] for score in scores}),
+        }
+        with store.staging() as staged:
+            with durable(f"{staged}/{REPORT}") as file:
+                file.write(rank_report(summary).encode())
+            publish(store, staged, summary)
+
+    def _ingest(self, session: Session, setup: Setup) -> Matrix:
+        fit = self.fits[max(self.fits)]
+        matrix = setup.ingest(session, model := fit.model(), f"{WHOLE}/{INGESTED}")
+        if not self.validates:
+            Split(matrix, model.seed).write_training(session, f"{TRAINING}/{INGESTED}")
+        if not FileStore(self.place).files.checks:  # a fit would refuse damaged input; here it is rebuilt
+            Ingested.open(fit.data).verify()
+        return matrix
+
+    def _score(self, store: FileStore, matrix: Matrix, run: str) -> Score:
+        summary = read_summary(FileStore(run))
+        assert summary
+        facts = summary["settings"]["rank"], summary["iterations"], summary["converged"]
+        score = Score(rank=facts[0], iterations=facts[1], converged=facts[2], held_out_error=0)
+        if not self.validates:
+            return score | {"held_out_error": self._held_out_error(store, matrix, run)}
+        if not summary["held_out"]:
+            raise too_small(matrix)
+        rmse, size = summary["held_out"][-1], math.sqrt(matrix.squares / matrix.entries)
+        return score | {"held_out_error": rmse / size, "held_out_rmse": rmse}
+
+    def _held_out_error(self, store: FileStore, matrix: Matrix, run: str) -> float:
+        folder, work = (f"{BLOCKS}/{name}-{result_fingerprint(run)}" for name in ("score", "scoring"))
+        if not store.has(folder):
+            fitted, training = open_result(run), store.path(f"{TRAINING}/{INGESTED}/blocks")
+            split = Split(replace(matrix, folder=store.path(matrix.folder)), fitted.model.seed)
+            wide = (each.astype("float64") for each in fitted.model.mode_matrices(fitted.solution))
+            with self.session(FileStore(store.path(work))) as session:
+                squares = fitted.compute(
+                    session, {"squares": product(M.T @ M for M in wide).sum()}, "squares"
+                )
+                norm = squares["squares"].array(session.store).item()
+                error = split.error(session, training, fitted.mode_matrices(session), norm, "errors")
+            with store.publish(folder) as write:
+                write("error", 0, blocks.from_json(error))
+        if store.has(work):
+            store.remove(work)
+        return blocks.to_json(store.read(folder, "error"))
+
+    def announcement(self) -> str:
+        summary = cast(RanksSummary, read_summary(FileStore(self.place)))
+        return "\n".join([f"Result: {self.output().path} (open {REPORT})", *rank_lines(summary)])

@@ -1,0 +1,68 @@
+"""The one way in which work reaches a folder: claim it, check it, repair it, and do what is missing."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from matrixops.errors import DamagedBlock, Refusal
+from matrixops.runs.folder import LOCK, Workspace
+from matrixops.runs.identity import Identity
+from matrixops.store import FileStore
+from tasks.engines.session import Session
+
+log = logging.getLogger("factorflow")
+
+
+class Goal(Protocol):
+    """What a command or an estimator is to bring about."""
+
+    def workspace(self) -> Workspace: ...
+
+    def identity(self) -> Identity:
+        """Checks the options, too. It runs before anything is written."""
+
+    def is_done(self, store: FileStore) -> bool: ...
+
+    def work(self, session: Session, identity: Identity, memory: int) -> None:
+        """Do what is missing, with plans made for `memory`, the budget that the work began with."""
+
+
+def drive(goal: Goal, open_session: Callable[[FileStore], AbstractContextManager[Session]]) -> None:
+    identity, place, waits = goal.identity(), goal.workspace(), []
+
+    def on_wait() -> None:
+        waits.append(place)
+        log.info("Waiting for the other run in %s", place.path)
+
+    if not place.holds(identity):
+        place.admit(identity)
+    with open_session(place.store) as session:
+        place.files.mkdir(place.path)
+        with place.files.lock(place.store.path(LOCK), on_wait):
+            identity = goal.identity() if waits else identity  # the inputs may have changed meanwhile
+            place.clear_staging(is_last=False)
+            memory = place.begin(identity, session.memory)
+            try:
+                place.conclude(_reach(goal, place, session, identity, memory))
+            except Refusal:
+                place.abandon()
+                raise
+            place.clear_staging(is_last=True)
+
+
+def _reach(goal: Goal, place: Workspace, session: Session, identity: Identity, memory: int) -> bool:
+    """Whether there was work to do. Each damaged block gets one chance to be made again."""
+    seen: set[str] = set()
+    while True:
+        try:
+            if goal.is_done(place.store):
+                return False
+            goal.work(session, identity, memory)
+            return True
+        except DamagedBlock as damage:
+            if damage.path in seen or not damage.path.startswith(f"{place.path}/"):
+                raise
+            seen.add(damage.path)
+            place.forget(damage, identity)
+            log.warning("%s Recomputing it.", damage)

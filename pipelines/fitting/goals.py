@@ -1,0 +1,126 @@
+"""What can be asked of a run folder: a whole fit with its result, or a given step of one."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from matrixops.errors import DamagedBlock
+from matrixops.ingest import Reading, fingerprint
+from matrixops.phases import Limits
+from matrixops.runs.checkpoints import Checkpoints, checkpoint
+from matrixops.runs.folder import RunFolder
+from matrixops.runs.identity import Identity, Input, Record, edition_of
+from matrixops.store import FileStore
+from pipelines.fitting.loop import Fitting, Progress
+from pipelines.fitting.solver import Setup
+from pipelines.fitting.starts import check_given, given_input
+from pipelines.models.base import Model
+from pipelines.models.options import check_range, options_of
+from pipelines.results.export import export, is_whole
+from pipelines.results.reading import has_ids, read_summary, verify_result
+from pipelines.summary import Summary, answers, shortcoming
+from tasks.engines.session import Session
+
+log = logging.getLogger("factorflow")
+
+
+def identity_of(model: Model, source: Any, reading: Reading, record: Record | None) -> Identity:
+    """Files count by their contents, not their paths. `record` is that of the run to continue, if any."""
+    inputs = {"data": Input.of(source, partial(fingerprint, source, reading))}
+    if model.is_given:
+        inputs["init"] = given_input(model)
+    for name, option in options_of(type(model)).items():
+        if option.is_path and (further := getattr(model, name)) is not None:
+            inputs[name] = Input.of(further, partial(fingerprint, further, model.reading_of(name, reading)))
+    settings = vars(model) | dict.fromkeys(inputs.keys() - {"data"}, "given") | reading.settings
+    implied = Reading().settings
+    if record and record["settings"].get("task", record["task"]) == model.name:
+        implied |= vars(model.of({"rank": model.rank} | record["settings"], edition_of(record)))
+    return Identity(model.name, settings, inputs, implied)
+
+
+@dataclass(frozen=True)
+class _FitGoal:
+    out: str
+    model: Model
+    source: Any
+    reading: Reading
+    fused: bool = True
+    watch: Callable[[int], AbstractContextManager[Progress]] = lambda steps: nullcontext(lambda *_: None)
+
+    def workspace(self) -> RunFolder:
+        return RunFolder(self.out)
+
+    def identity(self) -> Identity:
+        if not (record := self.workspace().record()):
+            check_given(self.model)
+        return identity_of(self.model, self.source, self.reading, record)
+
+    def _fitting(self, session: Session, identity: Identity, memory: int, tol: float) -> Fitting:
+        setup = Setup(self.source, self.reading, Limits(memory, self.fused), tol, identity.confirm)
+        assert isinstance(session.store, FileStore)
+        return Fitting(session, self.model, setup, Checkpoints(session.store))
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpToStep(_FitGoal):
+    """The checkpoint of one step, and no result."""
+
+    step: Callable[[], int]  # FlexiFaCT's subepochs can be counted only once its data is read
+
+    def is_done(self, store: FileStore) -> bool:
+        if not store.has(checkpoint(self.step())):
+            return False
+        return store.files.checks or has_ids(store, Checkpoints(store).verify(self.step()).modes)
+
+    def work(self, session: Session, identity: Identity, memory: int) -> None:
+        with self._fitting(session, identity, memory, 0) as fit, self.watch(fit.solver.steps) as progress:
+            fit.advance(self.step(), progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeFit(_FitGoal):
+    iterations: int
+    tol: float
+
+    def __post_init__(self) -> None:
+        check_stopping(self.iterations, self.tol)
+
+    def is_done(self, store: FileStore) -> bool:
+        summary = read_summary(store)
+        if not (summary and answers(summary, self.iterations, self.tol) and is_whole(store, summary)):
+            return False
+        return not _damage(store, summary) and has_ids(store, summary["modes"])
+
+    def work(self, session: Session, identity: Identity, memory: int) -> None:
+        with self._fitting(session, identity, memory, self.tol) as fit:
+            checkpoints = fit.checkpoints
+            assert checkpoints
+            if (earlier := read_summary(checkpoints.store)) and (
+                damage := _damage(checkpoints.store, earlier)
+            ):
+                log.warning("%s Exporting it again.", damage)
+            with self.watch(fit.solver.steps) as progress:
+                state = fit.advance(self.iterations * fit.solver.steps, progress)
+            finished, summary = fit.finish(state)
+            summary["newest_checkpoint"] = checkpoints.steps()[-1]
+            export(checkpoints.store, fit.work.store, finished, summary, self.model.memberships)
+            checkpoints.prune(state.step + 1)  # the step that showed convergence leaves a stage too
+        if shortcoming(summary):
+            log.warning(shortcoming(summary))
+
+
+def check_stopping(iterations: int, tol: float) -> None:
+    check_range("iterations", iterations, 1)
+    check_range("tol", tol, 0)
+
+
+def _damage(store: FileStore, summary: Summary) -> DamagedBlock | None:
+    try:
+        verify_result(store, summary)
+    except DamagedBlock as damage:
+        return damage
+    return None

@@ -1,0 +1,1 @@
+"""One module for each model. A model knows no Luigi, no files and no engine."""

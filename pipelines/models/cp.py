@@ -1,0 +1,62 @@
+"""CP: a tensor is about a sum of outer products of its factors' columns. Absent cells are zeros."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+from matrixops.algorithms.folding import least_squares
+from matrixops.algorithms.hals import sweep
+from matrixops.algorithms.mttkrp import mttkrp
+from matrixops.algorithms.scaling import lengths, pseudo_inverse, signs
+from matrixops.expressions import Expr, maximum
+from matrixops.ingest import Needs
+from pipelines.models.base import Solution, factor_names
+from pipelines.models.options import option
+from pipelines.models.rule import Factors, Rule, description
+
+
+def product(terms: Iterable[Expr]) -> Expr:
+    return reduce(operator.mul, terms)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CPModel(Rule):
+    """Fit a tensor whose absent cells are zeros, such as counts or relations."""
+
+    nonnegative: bool = option(False, "keep the factors at or above 0")
+
+    needs = Needs(tensors=True)
+
+    @property
+    def is_multiplicative(self) -> bool:
+        return False
+
+    def modes(self, X: Expr) -> dict[str, int | None]:
+        return {name: mode for mode, name in enumerate(factor_names(len(description(X).shape)))}
+
+    def update(self, X: Expr, *old: Expr) -> tuple[Expr, ...]:
+        """Alternating least squares, or HALS (Cichocki and Phan, 2009) for non-negative factors."""
+        factors = list(old)
+        for mode, U in enumerate(old):
+            target = mttkrp(X, factors, mode)
+            gram = product(V.T @ V for other, V in enumerate(factors) if other != mode)
+            factors[mode] = sweep(U, target, gram) if self.nonnegative else target @ pseudo_inverse(gram)
+        return tuple(factors)
+
+    def error(self, X: Expr, *factors: Expr) -> Expr:
+        fit = (mttkrp(X, factors, len(factors) - 1) * factors[-1]).sum()
+        return maximum(description(X).squares - 2 * fit + product(U.T @ U for U in factors).sum(), 0)
+
+    def finish(self, X: Expr, U: Expr, *others: Expr) -> Factors:
+        """Columns have unit length and a positive sum, except U's, which carry each component's weight."""
+        scales = [lengths(V) * signs(V.sum(0)) for V in others]
+        P = self.order(lengths(U) * abs(product(scales)))
+        scaled = [V @ (P / scale.T) for V, scale in zip(others, scales, strict=True)]
+        return dict(zip(self.modes(X), [U @ (product(scales).T * P), *scaled], strict=True))
+
+    def mode_matrices(self, fit: Solution) -> list[Expr]:
+        return [fit.factors[name] for name in self.modes(fit.X)]
+
+    def fold(self, fit: Solution, new: Expr, bases: list[Expr]) -> Expr:
+        return least_squares(new, bases, self.nonnegative)

@@ -1,0 +1,108 @@
+"""FlexiFaCT (Beutel et al., 2014): stochastic gradient descent on the observed cells of coupled data."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, cast
+
+from matrixops.algorithms.folding import least_observed_squares
+from matrixops.errors import Refusal
+from matrixops.expressions import Expr, rowwise
+from matrixops.ingest import Needs
+from matrixops.scoring.cells import with_offsets
+from matrixops.sgd.problem import bias_name
+from pipelines.models.base import Model, Solution
+from pipelines.models.options import option
+from pipelines.summary import Summary
+
+
+class FlexiFaCTSummary(Summary, total=False):
+    rmse: float
+    relative_noise: float
+    closing_epochs: int
+    rollbacks: int
+    blocks: int
+    l2: dict[str, float]
+    mean: float
+    bias_l2: float
+    coupled_factors: list[str]
+    coupled_weight: float
+    coupled_zeros: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlexiFaCTModel(Model):
+    """Fit the observed cells of a matrix or tensor, alone or with side data."""
+
+    dtype: str = "float32"
+    blocks: int | None = option(None, "in each mode; default: from the data and the memory", low=1, high=1024)
+    step: float | None = option(None, "a fixed step; default: one that adapts to the data", positive=True)
+    validation: float | None = option(
+        None, "the share of entries held out to decide when to stop; 0 for none", low=0, high=0.5
+    )
+    l1: float = option(0.0, "the weight of a penalty that makes the factors sparse", low=0)
+    l2: float | None = option(
+        None, "the weight, for each entry, of a penalty on its rows; default: follows the noise", low=0
+    )
+    nonnegative: bool = option(False, "keep the factors at or above 0")
+    simplex: str = option("", "factors whose rows or columns sum to 1, such as U:rows,V:columns")
+    biases: bool = option(False, "add a mean and an offset for each id, as ratings need")
+    coupled: Any = option(None, "side data that shares one mode with the data", is_path=True)
+    coupled_columns: str = option("", "the columns of the side data, such as movieId,genres:split,1.0")
+    coupled_mode: str = option("", "the shared mode, by name or from 1; default: the matching name")
+    coupled_weight: float | None = option(
+        None, "of the side data's squared error; default: evens out the two scales", positive=True
+    )
+
+    needs = Needs(absent="missing", tensors=True)
+    tol = 1e-4
+    paper = {"init": "random", "validation": 0.0, "l2": 0.0, "coupled_weight": 1.0}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.coupled is None and (self.coupled_columns or self.coupled_mode):
+            raise Refusal("--coupled is missing. --coupled-columns and --coupled-mode describe that file.")
+        self.simplex_by_factor()
+
+    def simplex_by_factor(self) -> dict[str, str]:
+        found = [
+            re.fullmatch(r"\s*(\w+):(rows|columns)\s*", item) for item in self.simplex.split(",") if item
+        ]
+        chosen = {match[1].upper(): match[2] for match in found if match}
+        if len(chosen) < len(found):
+            raise Refusal(
+                f"--simplex takes a list like U:rows,V:columns, each factor once, not {self.simplex}."
+            )
+        return chosen
+
+    def mode_matrices(self, fit: Solution) -> list[Expr]:
+        names, matrices = fit.summary["main_factors"], []
+        for mode, name in enumerate(names):
+            matrix = fit.factors[name]
+            if self.biases:
+                mean = 0 if mode else cast(FlexiFaCTSummary, fit.summary)["mean"]
+                offsets, shape = (
+                    fit.factors[bias_name(name)] + mean,
+                    (matrix.shape[0], self.rank + len(names)),
+                )
+                matrix = rowwise(with_offsets, matrix, offsets, shape=shape, mode=mode, modes=len(names))
+            matrices.append(matrix)
+        return matrices
+
+    def fold(self, fit: Solution, new: Expr, bases: list[Expr]) -> Expr:
+        summary = cast(FlexiFaCTSummary, fit.summary)
+        simplex = self.simplex_by_factor().get(name := summary["main_factors"][0])
+
+        def each(component: Any, offset: Any) -> list[Any]:
+            return [component] * self.rank + [offset] * self.biases
+
+        return least_observed_squares(
+            new,
+            bases,
+            self.rank,
+            l1=each(self.l1 / 2, 0),
+            l2=each(0, summary.get("bias_l2")),
+            l2_each=each(summary["l2"][name], 0),
+            nonnegative=each(self.nonnegative or bool(simplex), False),
+            simplex=each(simplex == "rows", False),
+            mean=summary.get("mean", 0),
+        )

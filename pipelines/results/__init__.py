@@ -1,0 +1,1 @@
+"""What a fit leaves in its folder, and how it is read back."""

@@ -1,0 +1,180 @@
+"""A fitted model: its factors and ids, and the work that every use of it shares."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from matrixops.errors import Refusal
+from matrixops.expressions import Axis, Expr, data, stored, walk
+from matrixops.ingest import Reading, ids, ingest, mode_names, weighting_of
+from matrixops.ingest.indexing import Known
+from matrixops.ingest.weighting import Weighting
+from matrixops.job import Runner
+from matrixops.matrix import Layout, Matrix
+from matrixops.phases import Limits
+from matrixops.planner import plan
+from matrixops.runs.checkpoints import BLOCKS
+from matrixops.runs.folder import DATA
+from matrixops.runs.identity import Record, edition_of
+from matrixops.scoring.cells import Side
+from matrixops.storage.stores import Store, Stored
+from pipelines.models.base import Model, Solution, model_name
+from pipelines.models.options import options_of
+from pipelines.summary import Modes, Summary
+
+FACTORS = f"{BLOCKS}/factors"
+NEW = f"{BLOCKS}/new"
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Plain data and arrays. Its methods work in a runner's store, and repeat nothing that is there."""
+
+    factors: dict[str, Any]  # arrays, or files that slice like them
+    ids: dict[str, np.ndarray]  # the user's id for each row of each factor
+    history: list[float]  # the objective after each iteration
+    summary: Summary  # empty for a checkpoint
+
+    origin: Model | Record = field(repr=False)  # from a record, the model is made only once it is needed
+    matrix: Matrix = field(repr=False)  # describes the data that it was fitted to
+    weighting: Weighting | None = field(repr=False)
+    mode_ids: list[np.ndarray] = field(repr=False)  # by mode of that data; side data may have added some
+    cuts: dict[str, tuple[int, ...]] = field(repr=False)  # of each factor that has a row for each id
+
+    @classmethod
+    def of(
+        cls,
+        store: Store,
+        origin: Model | Record,
+        factors: dict[str, Any],
+        modes: Modes,
+        history: list[float],
+        summary: Summary,
+    ) -> Self:
+        """`store` holds the run's data, and is not needed afterwards."""
+        places = {name: (at, mode) for name, (at, mode) in modes.items()}
+        matrix = Matrix.open(store, f"{DATA}/matrix")
+        of_data = [places[name] for name in summary.get("main_factors", ())]
+        of_data = of_data or [(f"{DATA}/matrix", mode) for mode in range(len(matrix.shape))]
+        labels = {
+            (at, mode): ids(store, Matrix.open(store, at), mode) for at, mode in {*of_data, *places.values()}
+        }
+        by_factor = {
+            name: labels[places[name]] if name in places else np.arange(len(rows))
+            for name, rows in factors.items()
+        }
+        cuts = {name: Matrix.open(store, at).cuts[mode] for name, (at, mode) in places.items()}
+        mode_ids = [labels[place] for place in of_data]
+        return cls(
+            factors, by_factor, history, summary, origin, matrix, weighting_of(store, matrix), mode_ids, cuts
+        )
+
+    @cached_property
+    def model(self) -> Model:
+        return self.origin if isinstance(self.origin, Model) else _model(self.origin)
+
+    @property
+    def read_as(self) -> dict[str, Any]:
+        """How its data was read, even if that was by an Ingest task."""
+        return self.matrix.details.get("read_as", {})
+
+    @property
+    def base(self) -> int | None:
+        """A few lines of a .tns file that counts from 0 need not hold the 0 that would show it."""
+        return 0 if self.read_as.get("base") == 0 else None
+
+    @property
+    def headings(self) -> list[str]:
+        return headings_of(mode_names(self.matrix))
+
+    @property
+    def solution(self) -> Solution:
+        factors = {}
+        for name, rows in self.factors.items():
+            height = Axis(self.cuts[name]) if name in self.cuts else len(rows)
+            factors[name] = stored(name, (height, rows.shape[1]), rows.dtype.name, varies=False)
+        return Solution(data("X", self.matrix), factors, self.summary)
+
+    def mode_matrices(self, runner: Runner) -> list[Side]:
+        """The model's, stored for the jobs that score cells."""
+        matrices = [each.astype(self.model.dtype) for each in self.model.mode_matrices(self.solution)]
+        found = self.compute(runner, {f"side{mode}": m for mode, m in enumerate(matrices)}, f"{BLOCKS}/sides")
+        return [
+            Side(*at.address, each.shape[0].cuts, int(each.shape[1]), each.dtype)  # type: ignore[union-attr]
+            for at, each in zip(found.values(), matrices, strict=True)
+        ]
+
+    def ingest(
+        self, runner: Runner, source: Any, reading: Reading, known: Known, weighting: Weighting | None = None
+    ) -> Matrix:
+        """New data, under the model's rules for values and in its dtype."""
+        layout = Layout(runner.memory, self.model.rank, self.model.dtype)
+        new = ingest(
+            runner, source, reading, self.model.named_needs, layout, NEW, known, weighting, self.base
+        )
+        if len(new.shape) != len(self.matrix.shape):
+            raise Refusal(f"The data has {len(new.shape)} modes, and the model {len(self.matrix.shape)}.")
+        ours, theirs = ([name.casefold() for name in mode_names(each)] for each in (self.matrix, new))
+        if any(name and name != own and name in ours for name, own in zip(theirs, ours, strict=True)):
+            raise Refusal(
+                f"The data was read as {', '.join(mode_names(new))}, and the model is of "
+                f"{', '.join(self.headings)}. Check --columns and --transpose."
+            )
+        return new
+
+    def fold(self, runner: Runner, new: Matrix) -> Stored:
+        """The loadings of each row of `new`, whose further modes are the model's."""
+        bases = self.model.bases(solution := self.solution)
+        cuts = (new.cuts[0], *(basis.shape[0].cuts for basis in bases))  # type: ignore[union-attr]
+        loadings = self.model.fold(solution, data("new", replace(new, cuts=cuts)), bases)
+        inputs = {"new": Stored(new.folder, "X", len(new.cuts[0]) - 1)}
+        return self.compute(runner, {"loadings": loadings}, f"{BLOCKS}/folded", inputs)["loadings"]
+
+    def compute(
+        self, runner: Runner, outputs: Mapping[str, Expr], folder: str, given: Mapping[str, Stored] = {}
+    ) -> dict[str, Stored]:
+        inputs = {"X": Stored(self.matrix.folder, "X", len(self.matrix.cuts[0]) - 1), **given}
+        for node in walk(outputs.values()):
+            if node.kind == "input" and (name := node.symbol) in self.factors:
+                rows = self.factors[name].__getitem__
+                inputs[name] = Stored.cut(runner.store, FACTORS, name, rows, block_slices(node))
+        return plan(outputs, Limits(runner.memory), chores=True).run(runner, folder, inputs)
+
+
+def block_slices(factor: Expr) -> list[slice]:
+    rows = factor.shape[0]
+    return [slice(*bounds) for bounds in pairwise(rows.cuts if isinstance(rows, Axis) else (0, rows))]
+
+
+def headings_of(modes: list[str]) -> list[str]:
+    """A name for each mode, even where the data gave it none."""
+    usual = ["row", "column", *(f"mode{mode + 1}" for mode in range(2, len(modes)))]
+    return [name or fallback for name, fallback in zip(modes, usual, strict=True)]
+
+
+def _model(record: Record) -> Model:
+    """From the classes that this process has already defined. A stored name never causes an import."""
+    settings, name = record["settings"], record["task"]
+    own = settings.keys() - vars(Reading()).keys()
+    found = {
+        kind.__module__: kind
+        for kind in _subclasses(Model)
+        if model_name(kind) == name and own <= options_of(kind).keys()
+    }
+    if len(found) > 1:
+        raise Refusal(f"{' and '.join(found)} each define a model {name}. Rename one of them.")
+    if not found:
+        raise Refusal(
+            f"--model is a fit of {name}. Give luigi the --module that defines it, as the fit had it."
+        )
+    return found.popitem()[1].of(settings, edition_of(record))
+
+
+def _subclasses(kind: type[Any]) -> Iterator[Any]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)

@@ -1,0 +1,49 @@
+"""What summary.json says about a fit."""
+
+from typing import Any, TypedDict
+
+Modes = dict[str, tuple[str, int]]  # for each factor, whose ids its rows have: a matrix's folder, and a mode
+
+
+class Summary(TypedDict, total=False):
+    """The solver gives the errors, the loop adds how the fit went, and the export adds what it wrote."""
+
+    factorflow: int  # the format's version
+    model: str
+    data: str
+    shape: list[int]
+    entries: int
+    settings: dict[str, Any]
+
+    iterations: int
+    converged: bool
+    tol: float
+    history: list[float]
+    relative_error: float
+    baseline_error: float  # the relative error of predicting the mean
+    beats_baseline: bool
+    held_out: list[float]  # the RMSE on a validation sample after each iteration
+    scales: dict[str, list[float]]  # see Rule.scales
+    main_factors: list[str]  # of --data, where side data has others
+    costs: dict[str, dict[str, float]]
+
+    modes: Modes
+    newest_checkpoint: int
+    top: dict[str, list[list[str]]]
+    clusters: dict[str, list[int]]
+    checksums: dict[str, str]  # of each factor's .npy
+    files: dict[str, str | None]  # the checksum of each file of the result
+
+
+def answers(summary: Summary, iterations: int, tol: float) -> bool:
+    """Whether a fit with this limit and tolerance would end at that result."""
+    stopped = summary["converged"] and summary["tol"] <= tol and summary["iterations"] < iterations
+    return stopped or summary["iterations"] == iterations
+
+
+def shortcoming(summary: Summary) -> str:
+    """What every account of the fit must say, if anything."""
+    if summary.get("beats_baseline", True):
+        return ""
+    where = " on held-out entries" if summary.get("held_out") else ""
+    return f"This fit is no better{where} than predicting the mean. Check the data, or try another rank."
