@@ -58,17 +58,7 @@ class Workspace:
     @property
     def is_tidy(self) -> bool:
         """Whether its last writer got to the end of its clean-up."""
-        return not self.store.has(STAGING) or bool(self._foreign(STAGING))
-
-    def clear_staging(self, is_last: bool) -> None:
-        """Until the last time, the emptied folder stays as a sign that the work has not ended."""
-        for name in filter(OUR_NAME.fullmatch, self.store.names(STAGING)):
-            self.files.remove(self.store.path(f"{STAGING}/{name}"))
-        if is_last and not self._foreign(STAGING):
-            self.files.remove(self.store.path(STAGING))
-
-    def _foreign(self, folder: str) -> list[str]:
-        return [name for name in self.store.names(folder) if not OUR_NAME.fullmatch(name)]
+        return not self.store.has(STAGING)
 
 
 class RunFolder(Workspace):
@@ -102,15 +92,17 @@ class RunFolder(Workspace):
 
     def admit(self, identity: Identity) -> None:
         super().admit(identity)
+        if self.files.exists(self.path) and not self.files.status(self.path).is_folder:
+            raise Refusal(f"--out {self.path} is a file. Name a folder.")
         for name, given in identity.inputs.items():
             if given.path == self.path and name != "init":
                 raise Refusal(
                     f"--out and {flag(name)} are both {self.path}. Give the run a folder of its own."
                 )
-        if self.files.exists(self.path) and not self.files.status(self.path).is_folder:
-            raise Refusal(f"--out {self.path} is a file. Name a folder.")
         names = self.files.names(self.path)
-        taken = [name for name in names if name in self._ours or self._is_users(name)]
+        taken = [
+            name for name in names if name in self._ours or name in (LOCK, STAGING) and self._is_users(name)
+        ]
         if taken and RECORD not in names:
             raise Refusal(
                 f"{self.path} already has a {taken[0]} that is not factorflow's. Choose another --out."
@@ -119,11 +111,10 @@ class RunFolder(Workspace):
 
     def _is_users(self, name: str) -> bool:
         """A command that died before it wrote its record leaves only an empty lock and what it had staged."""
-        if name not in (LOCK, STAGING):
-            return False
         with suppress(FileNotFoundError):
-            found = self.files.status(self.store.path(name))
-            return bool(self._foreign(name) if found.is_folder else found.size or name == STAGING)
+            if not (found := self.files.status(self.store.path(name))).is_folder:
+                return name == STAGING or found.size > 0
+            return not (self.store.has(LOCK) and all(map(OUR_NAME.fullmatch, self.store.names(name))))
         return False
 
     def begin(self, identity: Identity, memory: int) -> int:

@@ -37,7 +37,7 @@ class BlocksTask(GoalTask):
     def is_done(self, store: FileStore) -> bool:
         if (is_there := store.has(f"{INGESTED}/matrix")) and not store.files.checks:
             Ingested.open(store.root).verify()
-        return is_there
+        return is_there and not store.has(f"{INGESTED}/work")  # which a kill may have left
 
     def announcement(self) -> str:
         matrix = Matrix.open(FileStore(self.place), f"{INGESTED}/matrix")

@@ -8,6 +8,7 @@ from typing import Protocol
 from matrixops.errors import DamagedBlock, Refusal
 from matrixops.runs.folder import LOCK, Workspace
 from matrixops.runs.identity import Identity
+from matrixops.storage.files import STAGING
 from matrixops.store import FileStore
 from tasks.engines.session import Session
 
@@ -41,14 +42,15 @@ def drive(goal: Goal, open_session: Callable[[FileStore], AbstractContextManager
         place.files.mkdir(place.path)
         with place.files.lock(place.store.path(LOCK), on_wait):
             identity = goal.identity() if waits else identity  # the inputs may have changed meanwhile
-            place.clear_staging(is_last=False)
+            for name in place.store.names(STAGING):  # the folder stays, as a sign that work has not ended
+                place.files.remove(place.store.path(f"{STAGING}/{name}"))
             memory = place.begin(identity, session.memory)
             try:
                 place.conclude(_reach(goal, place, session, identity, memory))
             except Refusal:
                 place.abandon()
                 raise
-            place.clear_staging(is_last=True)
+            place.files.remove(place.store.path(STAGING))
 
 
 def _reach(goal: Goal, place: Workspace, session: Session, identity: Identity, memory: int) -> bool:

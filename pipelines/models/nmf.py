@@ -65,9 +65,7 @@ class NMFModel(Rule):
     """Fit X ~ F G^T with F, G >= 0."""
 
     init: str = "nndsvd"
-    solver: str | None = option(
-        None, "the update rule; default: hals, or mu for the KL loss", choices=("hals", "mu")
-    )
+    solver: str | None = option(None, "the rule; default: hals, or mu for KL", choices=("hals", "mu"))
     loss: str = option("frobenius", "what to minimise", choices=("frobenius", "kl"))
     l1: float = option(0.0, "the weight of a penalty that makes the factors sparse", low=0)
     l2: float = option(0.0, "the weight of a penalty that keeps the factors small", low=0)

@@ -47,7 +47,9 @@ def test_the_users_files_outlive_the_loss_of_the_summary(refit, tmp_path):
     refit(out := tmp_path / "run", 1)
     add(out / "result", THEIRS)
     (out / "result/summary.json").unlink()
-    assert others(out / "result", refit(out, 1)) == THEIRS
+    kept = others(out / "result", refit(out, 1))
+    assert "<html" in kept.pop("report.1.html")  # with its checksum gone, it may be an edited one
+    assert kept == THEIRS
 
 
 @pytest.mark.parametrize("swaps", [True, False], ids=["in one step", "by renames"])

@@ -3,12 +3,12 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-from matrixops.spreadsheets import as_text
 from scipy import sparse
 
 from pipelines import NMF
 from pipelines.fitting import goals, loop
 from pipelines.results.export import tables
+from pipelines.results.export.tables import as_text
 
 MEMBERSHIPS = {"NMF": "F", "ConvexNMF": "G", "TriFactorization": "FG", "FlexiFaCT": "", "CP": ""}
 
