@@ -40,6 +40,11 @@ class Job:
     peak: int = 0  # projected bytes for one map or reduce call
     on_driver: bool = False  # it reads the driver's own files, so the local engine runs it
 
+    @property
+    def work(self) -> str:
+        """For a message about it."""
+        return f"The job {self.kind} ({self.label})"
+
     def __str__(self) -> str:
         reduce = f", {self.keys} keys" if self.reducer else ""
         where = "on the driver" if self.on_driver else f"{self.maps} maps{reduce}"

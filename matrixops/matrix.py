@@ -8,16 +8,20 @@ Block `i` of the name `X` holds the rows from `cuts[0][i]` up to `cuts[0][i + 1]
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import Any, Self, TypedDict
 
 import numpy as np
 
+from matrixops.budget import FLOOR, MB, Budget, format_size
+from matrixops.errors import Refusal
 from matrixops.storage import blocks
 from matrixops.storage.stores import Store
 
 MAX_SIZE = 2**31 - 1  # of one mode; indices are int32
+MOST_SMALL_BLOCKS = 512  # in one mode, under a budget below the floor
 
 
 class Details(TypedDict, total=False):
@@ -52,6 +56,14 @@ class Matrix:
     maximum: float
     details: Details
 
+    @property
+    def entry_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize + (0 if self.dense else 4 * (len(self.shape) - 1))
+
+    def block_entries(self, blocks: int) -> int:
+        """Of a large one among so many blocks. Their cuts are balanced, though not exactly."""
+        return min(self.entries, math.ceil(1.25 * self.entries / blocks))
+
     def save(self, store: Store, folder: str) -> None:
         with store.publish(folder) as write:
             write("matrix", 0, blocks.from_json(asdict(self)))
@@ -72,18 +84,32 @@ class Layout:
 
     def cuts(self, shape: tuple[int, ...], indptr: np.ndarray) -> tuple[tuple[int, ...], ...]:
         """Cuts for every mode, given the running count of entries by row."""
+        entries = int(indptr[-1])
+        self.check(shape, entries)
         rows = self._row_cuts(shape, indptr)
+        turned = entries if len(shape) == 2 else 0  # only a matrix is ever stored by its columns
         # Modes of one size share their cuts, so that one factor can stand on both, as in X ~ F F^T.
-        return rows, *(rows if size == shape[0] else self._even_cuts(size) for size in shape[1:])
+        return rows, *(rows if size == shape[0] else self._even_cuts(size, turned) for size in shape[1:])
+
+    def check(self, shape: Sequence[int], entries: int) -> None:
+        """A tiny budget is fine for tiny data. For more, it is a slip that would make a flood of files."""
+        count = max(entries // self.block_entries, max(shape) // self.block_rows)
+        if self.memory < FLOOR and count > MOST_SMALL_BLOCKS:
+            raise Refusal(
+                f"--memory {format_size(self.memory)} would cut this data into some {count:,} blocks. "
+                f"Use --memory {FLOOR // MB}MB or more."
+            )
 
     @property
     def block_rows(self) -> int:
-        """A job holds about eight factor blocks, and several jobs run at once."""
-        return max(self.memory // 32 // (self.rank * np.dtype(self.dtype).itemsize), 16)
+        return max(Budget(self.memory).factor_block // (self.rank * np.dtype(self.dtype).itemsize), 16)
 
     @property
     def block_entries(self) -> int:
-        return max(self.memory // 16 // (4 + np.dtype(self.dtype).itemsize), 1024)
+        return self._entries_in(Budget(self.memory).data_block)
+
+    def _entries_in(self, size: int) -> int:
+        return max(size // (4 + np.dtype(self.dtype).itemsize), 1024)
 
     def _row_cuts(self, shape: tuple[int, ...], indptr: np.ndarray) -> tuple[int, ...]:
         entries = int(indptr[-1])
@@ -94,8 +120,9 @@ class Layout:
         bounds = pairwise(sorted({0, *balanced, shape[0]}))
         return 0, *(cut for start, stop in bounds for cut in _divide(start, stop, self.block_rows))
 
-    def _even_cuts(self, size: int) -> tuple[int, ...]:
+    def _even_cuts(self, size: int, entries: int) -> tuple[int, ...]:
         parts = min(2 ** int(math.log2(max(size * self.rank // 2**15, 1))), 8)
+        parts = max(parts, math.ceil(entries / self._entries_in(Budget(self.memory).transposed_block)))
         return 0, *_divide(0, size, min(math.ceil(size / parts), self.block_rows))
 
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from matrixops.budget import Budget
 from matrixops.expressions import Axis, Expr, walk
 from matrixops.job import reference
 from matrixops.kernels import entrywise
@@ -17,6 +17,7 @@ from matrixops.matrix import Matrix
 WHOLE = "whole "  # before a key: all of its rows, as Tiles
 CHUNK_BYTES = 2**19  # of a tall matrix at a time, so that a pass works in the cache
 SHARED_CACHE_BYTES = 2**22  # what else may be walked again and again at no great cost
+WORKSPACE = 3  # copies of a small matrix that LAPACK or a product makes on the way
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Limits:
     fused: bool = True
 
     def broadcasts(self, tall: Expr) -> bool:
-        return tall.nbytes <= self.memory // 8
+        return tall.nbytes <= Budget(self.memory).broadcast
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Phase:
 
     @cached_property
     def rows(self) -> int:
-        return max(stop - start for start, stop in pairwise(self.axis.cuts)) if self.axis else 1
+        return max(np.diff(self.axis.cuts).tolist()) if self.axis else 1
 
     @cached_property
     def chunk(self) -> int:
@@ -97,9 +98,13 @@ class Phase:
 
     @cached_property
     def peak(self) -> int:
-        held = {*self.kept, *(node.key for node in self.blocks)}
-        near = sum(_row_bytes(n) * (self.rows if n.key in held else self.chunk) for n in self._walked)
-        return near + sum(min(node.nbytes, self.limits.memory // 8) for node in self._far)
+        """The bytes that one call holds, with those that it shares with the other calls."""
+        held = {*self.kept, *(node.key for node in [*self.blocks, *self.received])}
+        near = sum(_bytes(n, self.rows if n.key in held else self.chunk) for n in self._walked)
+        # Of a streamed matrix there is one block, and a batch of rows gathered from it.
+        far = sum(n.nbytes if self.limits.broadcasts(n) else 2 * _bytes(n, _longest(n)) for n in self._far)
+        smalls = [node.nbytes for node in [*self.smalls, *self.sums, *self.received] if node.is_small]
+        return near + far + sum(smalls) + WORKSPACE * max(smalls, default=0)
 
     def program(self, names: Mapping[str, str], shares: Mapping[str, int]) -> dict[str, Any]:
         """`names` are those of the outputs. A small sum that reducers made is stored as several `shares`."""
@@ -149,6 +154,19 @@ def origin(data: Expr) -> Matrix:
 def _row_bytes(node: Expr) -> int:
     width = math.ceil(origin(node).entries / int(node.shape[0])) if node.is_data else int(node.shape[1])
     return max(width, 1) * np.dtype(node.dtype).itemsize
+
+
+def _bytes(node: Expr, rows: int) -> int:
+    """Of so many rows. A block of data that has many rows has short ones."""
+    if not node.is_data:
+        return _row_bytes(node) * rows
+    assert isinstance(node.shape[0], Axis)
+    return min(_row_bytes(node) * rows, origin(node).block_entries(node.shape[0].blocks) * 8)
+
+
+def _longest(node: Expr) -> int:
+    assert isinstance(node.shape[0], Axis)
+    return max(np.diff(node.shape[0].cuts).tolist())
 
 
 def _distinct(nodes: list[Expr]) -> list[Expr]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from matrixops.budget import Budget
 from matrixops.expressions import Axis, Expr, label, rewrite, rowwise, summed, transposed, walk
 from matrixops.job import Job, Runner
 from matrixops.kernels import products
@@ -27,6 +28,8 @@ class Plan:
         self, runner: Runner, folder: str, inputs: Mapping[str, Stored], spent: Collection[str] = ()
     ) -> dict[str, Stored]:
         """Run below `folder`. The inputs named in `spent` may be freed once they are read."""
+        for job in sorted(self.jobs, key=lambda job: -job.peak):  # before any runs, and for the largest
+            Budget(runner.memory).require(job.peak, job.work)
         readers = Counter(value.address for value in inputs.values())
         spent = [name for name in spent if readers[inputs[name].address] == 1]
         runner.run([_bind(job, folder, inputs, spent) for job in self.jobs])

@@ -14,12 +14,11 @@ from matrixops.arrays import frozen
 from matrixops.expressions import Expr, rowwise, stored
 from matrixops.ingest import rows
 from matrixops.kernels.compiling import kernel
-from matrixops.kernels.rows import Piece, Tiles, rows_at, to_block
+from matrixops.kernels.rows import Piece, Tiles, batch_bytes, rows_at, to_block
 
 Array = np.ndarray
 Weights = float | list[float]  # for all components, or for each
 
-BATCH_BYTES = 2**24  # of the frozen factors' rows at a batch of entries
 NEWTON_STEPS = 100
 NEWTON_TOL = 1e-13  # of the decrease that a step promises, relative to the row's sum
 SIMPLEX_WEIGHT = 1e6
@@ -75,7 +74,7 @@ def _solve_rows(H: Array, target: Array, terms: Terms, out: Array, space: Space)
 def _batches(X: Piece, others: Sequence[Tiles], width: int) -> Iterator[tuple[slice, Array, Array, Array]]:
     """Some rows, their `indptr` and values, and for each entry the product of the frozen factors' rows."""
     block = rows.sparse(to_block(X), keep_zeros=False)
-    for start, stop in rows.spans(block["indptr"], BATCH_BYTES * 2 // width):
+    for start, stop in rows.spans(block["indptr"], batch_bytes(others) * 2 // width):
         part = rows.cut(block, start, stop)
         found = map(rows_at, rows.further_indices(part), others)
         design = reduce(np.multiply, (each.astype(np.float64, copy=False) for each in found))

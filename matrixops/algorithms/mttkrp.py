@@ -10,10 +10,8 @@ from matrixops.arrays import frozen
 from matrixops.expressions import Expr, rowwise, summed
 from matrixops.kernels import products
 from matrixops.kernels.compiling import kernel
-from matrixops.kernels.rows import Sparse, Tile, Tiles, row_of_entries, rows_at
+from matrixops.kernels.rows import Sparse, Tile, Tiles, batch_bytes, row_of_entries, rows_at
 from matrixops.kernels.vectors import Lanes, load, store, zero
-
-BATCH_BYTES = 2**24
 
 Array = np.ndarray
 
@@ -64,7 +62,7 @@ def _broadcast(factors: Sequence[Tiles]) -> tuple[Array, ...] | None:
 def _add_streamed(out: Tile, target: Array, values: Array, factors: list[tuple[Array, Tiles]]) -> None:
     """For factors too large to hold: a batch of entries meets their blocks one at a time."""
     wanted = np.flatnonzero((target >= out.start) & (target < out.stop))
-    count = BATCH_BYTES // out.rows[0].nbytes
+    count = max(batch_bytes(tiles for _, tiles in factors) // out.rows[0].nbytes, 1)
     for batch in (wanted[start : start + count] for start in range(0, len(wanted), count)):
         rows = reduce(np.multiply, (rows_at(indices[batch], tiles) for indices, tiles in factors))
         one_each = Sparse(*map(frozen, (np.arange(len(batch) + 1), target[batch], values[batch])))

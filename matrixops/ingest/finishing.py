@@ -17,16 +17,19 @@ from matrixops.store import FileStore
 Cuts = tuple[tuple[int, ...], ...]
 
 
-def cuts_for(layout: Layout, shape: tuple[int, ...], counts: np.ndarray, dense: bool) -> Cuts:
-    return layout.cuts(
-        shape, np.concatenate([[0], np.cumsum(np.full(shape[0], shape[1]) if dense else counts)])
-    )
+def cuts_for(layout: Layout, shape: tuple[int, ...], counts: np.ndarray, dense: bool) -> tuple[Cuts, int]:
+    """The cuts, and the entries of the largest block."""
+    indptr = np.zeros(shape[0] + 1, np.int64)
+    indptr[1:] = shape[1] if dense else counts
+    cuts = layout.cuts(shape, np.cumsum(indptr, out=indptr))
+    return cuts, int(np.diff(indptr[list(cuts[0])]).max())
 
 
 def finish_job(
     sorted_in: str,
     buckets: list[int],
     cuts: Cuts,
+    largest: int,
     dense: bool,
     layout: Layout,
     folder: str,
@@ -35,7 +38,8 @@ def finish_job(
 ) -> Job:
     """Writes `X` blocks and a `summary`.
 
-    `weighting` is its name and the folder of its `weights`. A `root` is that of another store to read from.
+    The `largest` block has so many entries. `weighting` is its name and the folder of its `weights`.
+    A `root` is that of another store to read from.
     """
     arguments = {"buckets": buckets, "cuts": cuts[0], "columns": cuts[1][-1], "dense": dense, "root": root}
     arguments |= {"dtype": layout.dtype, "weighting": weighting and weighting[0]}
@@ -49,7 +53,7 @@ def finish_job(
         keys=1,
         inputs={"X": sorted_in} | ({"weights": weighting[1]} if weighting else {}),
         arguments=arguments,
-        peak=layout.memory // 4,
+        peak=largest * (12 + (0 if dense else 8 * len(cuts)) + (20 if weighting else 0)),
         on_driver=bool(root) and not files_at(root).reaches_cluster,
     )
 

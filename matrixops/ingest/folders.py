@@ -73,14 +73,12 @@ class Ingested:
         """The same entries below `folder`, linked if their blocks suit the layout, and copied if not."""
         store, matrix, blocks = runner.store, self.matrix, f"{folder}/blocks"
         summary = self.store.read(matrix.folder, "summary")
-        cuts = cuts_for(layout, matrix.shape, summary["counts"], matrix.dense)
+        cuts, largest = cuts_for(layout, matrix.shape, summary["counts"], matrix.dense)
         if self._suits(layout, summary["counts"], cuts):
             cuts = tuple(matrix.cuts[0] if mode[-1] == matrix.shape[0] else mode for mode in cuts)
         if not (cuts[0] == matrix.cuts[0] and layout.dtype == matrix.dtype and self._link(store, blocks)):
-            old = list(matrix.cuts[0])
-            runner.run(
-                [finish_job(self.blocks, old, cuts, matrix.dense, layout, blocks, root=self.store.root)]
-            )
+            old, root = list(matrix.cuts[0]), self.store.root
+            runner.run([finish_job(self.blocks, old, cuts, largest, matrix.dense, layout, blocks, root=root)])
         axes.copy_axes(self.store, matrix, store, folder)
         return describe(store, blocks, cuts, layout.dtype, matrix.dense, matrix.details)
 

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from matrixops.budget import Budget
 from matrixops.errors import Refusal
 from matrixops.ingest.axes import Legend, OnUnknown, align, write_legend
-from matrixops.ingest.labels import merge_integers, merge_strings
+from matrixops.ingest.labels import Room, estimated_bytes, merge_integers, merge_strings
 from matrixops.ingest.parsing import SAMPLES, labels_as_strings
-from matrixops.ingest.source import Input, check_rows, check_shape, log
+from matrixops.ingest.source import Input, check_shape, log, make_room_to_index
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
+from matrixops.storage.scratch import make_room
 from matrixops.storage.stores import Store, Write
 
 Known = Mapping[int, tuple[np.ndarray, OnUnknown]]
@@ -34,6 +36,7 @@ class Indexing:
     shuffled: bool
     buckets: list[int]  # row cuts
     shared: list[int]  # known ids that the input has too
+    heaviest: int = 0  # the entries of the largest bucket, as a sample has it
 
 
 @dataclass
@@ -43,6 +46,9 @@ class Indexer:
     notes: list[dict[str, Any]]
     parsed: str
     memory: int
+
+    def __post_init__(self) -> None:
+        self._room = Room(Budget(self.memory).limit, self._check_room)
 
     def index(self, write: Write, ids_folder: str, transpose: bool, known: Known) -> Indexing:
         """Writes `positions` for modes and `codes` for chunks, and publishes the ids."""
@@ -64,7 +70,7 @@ class Indexer:
                 shared[final] = int(((moved >= 0) & (moved < len(ids))).sum())
                 positions[mode] = moved[positions[mode]] if mode in positions else moved
         shape = [sizes[mode] for mode in order]
-        check_rows(source.name, shape[0], self.memory)
+        make_room_to_index(self.store, self.memory, source.name, shape)
         for mode, moved in positions.items():
             write("positions", mode, {"values": moved.astype(np.int32)})
         present = self._publish([axes[mode] for mode in order], ids_folder)
@@ -75,11 +81,13 @@ class Indexer:
         ]
         shuffled = source.kind != "rows" or swapped or bool(positions) or starts[-1] != shape[0]
         shuffled |= source.complete and shape[1:] != source.shape[1:]
-        buckets = self._buckets(order[0], base, starts, positions, shape[0]) if shuffled else starts
+        buckets, heaviest = starts, max(chunk["entries"] for chunk in chunks)
+        if shuffled:
+            buckets, heaviest = self._buckets(order[0], base, starts, positions, shape[0])
         labelled = source.kind == "labels"
         return Indexing(
             shape, present, dropped, swapped, labelled, base, list(positions), chunks, shuffled, buckets,
-            shared,
+            shared, heaviest,
         )  # fmt: skip
 
     def _check_lines(self) -> None:
@@ -172,9 +180,22 @@ class Indexer:
             if mode < 2:
                 self.notes[number]["sample"][mode] = codes[self.notes[number]["sample"][mode]]
 
-        if any(mode in notes["strings"] for notes in self.notes):
-            return merge_strings(self._strings(mode), coded)
-        return merge_integers(lambda: (block[f"numbers-{mode}"] for block in self._labels()), coded)
+        if self._is_text(mode):
+            return merge_strings(self._strings(mode), coded, self._room)
+        return merge_integers(
+            lambda: (block[f"numbers-{mode}"] for block in self._labels()), coded, self._room
+        )
+
+    def _check_room(self, size: int) -> None:
+        """Hears what the ids so far take. Only a refusal has to know what all of them would."""
+        budget, what = Budget(self.memory), f"Holding the ids of {self.source.name}"
+        if size > budget.limit:
+            modes = range(len(self.source.shape))
+            size = max(size, sum(estimated_bytes(self._strings(m), self._is_text(m)) for m in modes))
+        make_room(self.store, budget, size, what)
+
+    def _is_text(self, mode: int) -> bool:
+        return any(mode in notes["strings"] for notes in self.notes)
 
     def _publish(self, axes: list[Legend], folder: str) -> list[list[str]]:
         if not any(map(len, axes)):
@@ -186,8 +207,8 @@ class Indexer:
 
     def _buckets(
         self, mode: int, base: int, starts: list[int], positions: dict[int, np.ndarray], rows: int
-    ) -> list[int]:
-        """Cuts for the sort. The result does not depend on them, so a sample will do."""
+    ) -> tuple[list[int], int]:
+        """Cuts for the sort, and the most entries between two. A sample will do for both."""
         found = [
             np.asarray(notes["sample"][mode], np.int64) - base + (0 if mode else start)
             for notes, start in zip(self.notes, starts, strict=False)
@@ -197,12 +218,13 @@ class Indexer:
         order, total = np.argsort(sample), weights.sum()
         count = int(total // bucket_entries(self.memory, int(total))) + 1
         inner = np.searchsorted(np.cumsum(weights[order]), np.arange(1, count) * total / count)
-        return sorted({0, *sample[order][inner].clip(0).tolist(), rows})
+        cuts = sorted({0, *sample[order][inner].clip(0).tolist(), rows})
+        return cuts, int(np.histogram(sample, cuts, weights=weights)[0].max())
 
 
 def bucket_entries(memory: int, total: int) -> int:
     """Small buckets sort in cache, but every map sends to every bucket."""
-    return min(max(memory // 256, 2**15), max(total // 32, 2**18))
+    return min(Budget(memory).bucket // 128, max(total // 32, 2**18))
 
 
 def read_indexing(store: Store, folder: str) -> Indexing:

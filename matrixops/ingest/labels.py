@@ -2,30 +2,67 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from matrixops.ingest.axes import INTEGER
 
 Coded = Callable[[int, np.ndarray], None]  # hears a chunk's number, and a code for each of its labels
 
-
-def _batches(chunks: Iterable[Any], known: Callable[[], int]) -> Iterator[dict[int, Any]]:
-    """Each round goes over the known labels again, so a batch must outweigh them to keep the time linear."""
-    batch, waiting = {}, 0
-    for number, labels in enumerate(chunks):
-        batch[number], waiting = labels, waiting + len(labels)
-        if waiting > max(3 * known(), 2**18):
-            yield batch
-            batch, waiting = {}, 0
-    yield batch
+# At the height of indexing, when an id is in Arrow's tables, in a Python string and in a stored block.
+INTEGER_BYTES = 40
+STRING_BYTES = 150
+TEXT_COPIES = 5
+SAMPLED = 64  # one id in so many is counted for an estimate
 
 
-def merge_integers(chunks: Callable[[], Iterable[np.ndarray]], coded: Coded) -> tuple[np.ndarray, np.ndarray]:
+def id_bytes(count: int, text: int | None) -> int:
+    """Of so many ids, with so many bytes of text unless they are integers."""
+    return count * INTEGER_BYTES if text is None else count * STRING_BYTES + TEXT_COPIES * text
+
+
+def estimated_bytes(chunks: Iterable[Any], is_text: bool) -> int:
+    """Of the distinct ones among Arrow strings that are too many to merge."""
+    labels = (label.encode() for chunk in chunks for label in chunk.to_pylist())
+    sample = {label for label in labels if xxhash.xxh3_64_intdigest(label) % SAMPLED == 0}
+    return SAMPLED * id_bytes(len(sample), sum(map(len, sample)) if is_text else None)
+
+
+@dataclass
+class Room:
+    """Keeps count of what the ids of all modes take."""
+
+    limit: int
+    check: Callable[[int], None]
+    taken: int = 0
+
+    def batches(self, chunks: Iterable[Any], known: Callable[[], Any]) -> Iterator[dict[int, Any]]:
+        """Each round goes over the known ids again, so a batch must outweigh them to keep the time linear."""
+        batch, count, size = {}, 0, 0
+        for number, labels in enumerate(chunks):
+            batch[number], count, size = labels, count + len(labels), size + _bytes_of(labels)
+            if count > max(3 * len(known()), 2**18) or size > self.limit // 2:
+                yield batch
+                self.check(self.taken + _bytes_of(known()))
+                batch, count, size = {}, 0, 0
+        yield batch
+        self.taken += _bytes_of(known())
+        self.check(self.taken)
+
+
+def _bytes_of(labels: Any) -> int:
+    return id_bytes(len(labels), None if isinstance(labels, np.ndarray) else labels.nbytes - 8 * len(labels))
+
+
+def merge_integers(
+    chunks: Callable[[], Iterable[np.ndarray]], coded: Coded, room: Room
+) -> tuple[np.ndarray, np.ndarray]:
     """The ids, and the place among them of each code."""
     ids = np.empty(0, np.int64)
-    for batch in _batches(chunks(), lambda: len(ids)):  # noqa: B023
+    for batch in room.batches(chunks(), lambda: ids):  # noqa: B023
         ids = np.concatenate([ids, *batch.values()])
         ids.sort()
         ids = ids[np.concatenate([[True], ids[1:] != ids[:-1]])[: len(ids)]]
@@ -34,13 +71,13 @@ def merge_integers(chunks: Callable[[], Iterable[np.ndarray]], coded: Coded) -> 
     return ids, np.arange(len(ids), dtype=np.int32)
 
 
-def merge_strings(chunks: Iterable[Any], coded: Coded) -> tuple[np.ndarray, np.ndarray]:
+def merge_strings(chunks: Iterable[Any], coded: Coded, room: Room) -> tuple[np.ndarray, np.ndarray]:
     """The ids, and the place among them of each code."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     distinct = pa.nulls(0, pa.large_string())
-    for batch in _batches(chunks, lambda: len(distinct)):  # noqa: B023
+    for batch in room.batches(chunks, lambda: distinct):  # noqa: B023
         encoded = pa.concat_arrays([distinct, *batch.values()]).dictionary_encode()
         start, distinct, codes = len(distinct), encoded.dictionary, np.from_dlpack(encoded.indices)
         for number, labels in batch.items():
@@ -51,6 +88,9 @@ def merge_strings(chunks: Iterable[Any], coded: Coded) -> tuple[np.ndarray, np.n
     order = pc.sort_indices(distinct)
     places = np.empty(len(order), np.int32)
     places[np.from_dlpack(order).view(np.int64)] = np.arange(len(order))
-    return np.array(
-        distinct.take(order).to_pylist(), np.int64 if distinct.type == pa.int64() else object
-    ), places
+    distinct = distinct.take(order)
+    if distinct.type == pa.int64():
+        return np.from_dlpack(distinct).copy(), places
+    del batch, encoded, codes, order
+    pa.default_memory_pool().release_unused()
+    return np.array(distinct.to_pylist(), object), places

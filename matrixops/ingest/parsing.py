@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from matrixops.arrow import to_arrow
+from matrixops.budget import Budget
 from matrixops.ingest import rows
 from matrixops.ingest.source import Chunk, Input
 from matrixops.job import Context, Job, Runner, reference, resolve
@@ -19,7 +20,7 @@ SAMPLES = 64  # cells of each chunk, from which the sort's buckets are drawn
 
 def parse(runner: Runner, source: Input, folder: str) -> list[dict[str, Any]]:
     """Writes `chunk-PART` and `labels-PART` blocks. Returns the notes on every chunk, in order."""
-    size = min(max(runner.memory // 64, 2**16), 2**22)
+    size = Budget(runner.memory).chunk
     if not source.chunks:
         arguments = {"reader": source.reader, "setup": source.setup, "parts": source.parts, "size": size}
         job = Job(
@@ -30,7 +31,7 @@ def parse(runner: Runner, source: Input, folder: str) -> list[dict[str, Any]]:
             len(source.parts),
             inputs={"X": source.blocks} if source.blocks else {},
             arguments=arguments,
-            peak=8 * size,
+            peak=16 * size,
             on_driver=not files_at(source.name).reaches_cluster,
         )
         runner.run([job])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from matrixops.budget import Budget
 from matrixops.errors import DamagedBlock, Refusal
 from matrixops.ingest.axes import read_legend
 from matrixops.ingest.finishing import cuts_for, describe, finish_job
@@ -17,7 +18,7 @@ from matrixops.ingest.options import Needs, Reading
 from matrixops.ingest.parsing import parse
 from matrixops.ingest.readers import open_source
 from matrixops.ingest.sorting import ValuePolicy, sort_job
-from matrixops.ingest.source import Input, check_rows, check_shape, log
+from matrixops.ingest.source import Input, check_shape, log, make_room_to_index, shown
 from matrixops.ingest.weighting import Weighting, weighting_of
 from matrixops.job import Runner
 from matrixops.matrix import Details, Layout, Matrix
@@ -107,7 +108,7 @@ class Ingestion:
     weighting: Weighting | None
 
     def run(self, runner: Runner) -> Matrix:
-        self._check_request()
+        self._check_request(runner)
         for note in self.source.notes:
             log.info(note)
         if not (self.source.parts and is_ingested(self.source.name)):
@@ -132,7 +133,7 @@ class Ingestion:
             "zero" if weighting else self.needs.absent, self.source.complete, weighting, lowest, highest
         )
 
-    def _check_request(self) -> None:
+    def _check_request(self, runner: Runner) -> None:
         source, model = self.source, self.needs.model or "This model"
         check_shape(source.name, source.shape)
         if (modes := len(source.shape)) > 2:
@@ -152,7 +153,10 @@ class Ingestion:
             raise Refusal(
                 f"{source.name} has {modes} modes, and at least {max(self.known) + 1} are expected."
             )
-        check_rows(source.name, source.shape[self.transpose != source.turned] or 0, self.layout.memory)
+        shape = [size or 0 for size in source.shape][:: -1 if self.transpose != source.turned else 1]
+        if all(shape):
+            make_room_to_index(runner.store, runner.memory, source.name, shape)
+        self.layout.check(shape, source.entries)
 
     def _reuse(self, runner: Runner, ingested: Ingested) -> Matrix:
         reading, policy, earlier = self.reading, self.policy, weighting_of(ingested.store, ingested.matrix)
@@ -175,11 +179,12 @@ class Ingestion:
     @contextmanager
     def _worker(self, runner: Runner) -> Iterator[Runner]:
         """Data that fits goes through the same jobs in memory, with no files between them."""
+        room = Budget(runner.memory).resident
         remote = self.source.parts and files_at(self.source.name).reaches_cluster
-        if remote or self.source.entries * (8 + 4 * len(self.source.shape)) > runner.memory // 2:
+        if remote or self.source.entries * (8 + 4 * len(self.source.shape)) > room:
             yield runner
         else:
-            with Overlay(runner.memory // 2, runner.store, f"{self.folder}/work") as store:
+            with Overlay(room, runner.store, f"{self.folder}/work") as store:
                 yield runner.within(store)
 
     def _convert(self, runner: Runner) -> Matrix:
@@ -210,8 +215,12 @@ class Ingestion:
         elif policy.weighting:
             Weighting.lognorm(depths).save(store, self.folder)
         weighting = (policy.weighting, f"{self.folder}/weights") if policy.weighting else None
-        cuts, folder = cuts_for(self.layout, shape, uses[0], dense), f"{self.folder}/blocks"
-        runner.run([finish_job(ordered, indexing.buckets, cuts, dense, self.layout, folder, weighting)])
+        empty = [len(mode) - int(np.count_nonzero(mode)) for mode in uses]
+        (cuts, largest), folder = cuts_for(self.layout, shape, uses[0], dense), f"{self.folder}/blocks"
+        del uses, depths  # the job needs their room
+        runner.run(
+            [finish_job(ordered, indexing.buckets, cuts, largest, dense, self.layout, folder, weighting)]
+        )
         modes = self.source.modes or [""] * len(shape)
         details: Details = {
             "modes": modes[::-1] if self.transpose else modes,
@@ -221,7 +230,7 @@ class Ingestion:
             "complete": dense or (policy.complete and policy.absent == "undecided"),
             "duplicates": duplicates,
             "repeats": policy.absent != "zero" and duplicates > 0,
-            "empty": [len(mode) - int(np.count_nonzero(mode)) for mode in uses],
+            "empty": empty,
             "dropped": indexing.dropped,
             "shared": indexing.shared,
             "read_as": {name: getattr(self.reading, name) for name in MEANINGS}
@@ -283,7 +292,7 @@ class Ingestion:
 
 def _account(name: str, matrix: Matrix) -> str:
     details = matrix.details
-    facts = [" x ".join(f"{size:,}" for size in matrix.shape), f"{matrix.entries:,} entries"]
+    facts = [shown(matrix.shape), f"{matrix.entries:,} entries"]
     facts.append(f"{details['duplicates']:,} duplicates" + (" kept" if details["repeats"] else " summed"))
     if "empty" in details:
         facts.append("{:,} empty rows, {:,} empty columns".format(*details["empty"]))

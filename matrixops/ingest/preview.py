@@ -13,7 +13,7 @@ from matrixops.ingest.readers import open_source
 from matrixops.ingest.source import Chunk, Input
 from matrixops.job import resolve
 
-BATCH_BYTES = 2**23
+BATCH_BYTES = 2**21
 
 
 def input_modes(source: Any, reading: Reading) -> list[str]:

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from matrixops.budget import Budget
 from matrixops.ingest import rows
 from matrixops.ingest.indexing import Indexing, bucket_entries
 from matrixops.job import Context, Job, reference
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
-
-BYTES_PER_ENTRY = 64  # at the height of a sort
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,30 @@ class ValuePolicy:
     lowest: float  # the range of values that can be accepted
     highest: float
 
+    def needs_sparse(self, shape: list[int]) -> bool:
+        return len(shape) > 2 or self.absent == "missing" or bool(self.weighting)
+
+
+def entry_bytes(shape: list[int]) -> int:
+    """At the height of a sort."""
+    return 64 + 12 * len(shape)
+
 
 def sort_job(
     indexing: Indexing, policy: ValuePolicy, parsed: str, index: str, folder: str, memory: int
 ) -> Job:
     """Writes `X` and `tally` blocks."""
-    most = bucket_entries(memory, sum(chunk["entries"] for chunk in indexing.chunks))
+    total = sum(chunk["entries"] for chunk in indexing.chunks)
+    most = bucket_entries(memory, total)
     groups: dict[int, list[int]] = defaultdict(list)
     for number, seen in enumerate(np.cumsum([chunk["entries"] for chunk in indexing.chunks]).tolist()):
         groups[seen // most].append(number)
     maps = list(groups.values())
+    stays_dense = policy.complete and not (indexing.shuffled or policy.needs_sparse(indexing.shape))
+    each = 12 if stays_dense else entry_bytes(indexing.shape)
+    peak = each * indexing.heaviest
+    if indexing.shuffled:  # a reducer adds up what it cannot hold, or else refuses it
+        peak = min(max(peak, each * min(most, total)), Budget(memory).limit)
     return Job(
         "Sort",
         "the entries by row",
@@ -43,8 +57,8 @@ def sort_job(
         reference(gather) if indexing.shuffled else None,
         len(indexing.buckets) - 1 if indexing.shuffled else 0,
         inputs={"parsed": parsed, "index": index},
-        arguments={"policy": asdict(policy), "groups": maps},
-        peak=BYTES_PER_ENTRY * most,
+        arguments={"policy": asdict(policy), "groups": maps, "memory": memory},
+        peak=peak,
     )
 
 
@@ -126,23 +140,45 @@ def _divide(context: Context, block: Block) -> Iterator[tuple[int, Block]]:
 
 
 def gather(context: Context, bucket: int, records: Iterator[Block]) -> None:
-    indexing = _indexing(context)
+    """Duplicates can make a bucket of any size. One that outgrows the budget is summed as it comes."""
+    indexing, budget = _indexing(context), Budget(context.arguments["memory"])
     start, stop = indexing.buckets[bucket : bucket + 2]
-    nothing = rows.entries([np.empty(0, np.int32)] * len(indexing.shape), np.empty(0))
-    indices, values = rows.unpack(rows.join(list(records) or [nothing]))
-    for mode, index in enumerate(indices):
-        index -= _base(indexing) + (0 if mode else start)
-    block = rows.pack(indices, values, stop - start)
-    del indices, values
-    _settle(context, bucket, block)
+    offsets = [_base(indexing) + (0 if mode else start) for mode in range(len(indexing.shape))]
+    each, summed = entry_bytes(indexing.shape), context.arguments["policy"]["absent"] == "zero"
+    pieces: list[Block] = []
+    held = duplicates = 0
+    for record in records:
+        if pieces and (held + len(record["values"])) * each > budget.limit:
+            if summed:
+                block, found = rows.tidy(_packed(pieces, offsets, stop - start), summed)
+                indices, values = rows.unpack(block)
+                pieces = [rows.entries(list(map(np.add, indices, offsets)), values)]
+                held, duplicates = len(values), duplicates + found
+            if not summed or 2 * held * each > budget.limit:
+                held += sum(len(rest["values"]) for rest in chain([record], records))
+                raise budget.refusal(held * each, f"Sorting the longest rows, with {held:,} entries,")
+        pieces.append(record)
+        held += len(record["values"])
+    _settle(context, bucket, _packed(pieces, offsets, stop - start), duplicates)
 
 
-def _settle(context: Context, bucket: int, block: Block) -> None:
-    policy, shape, duplicates = ValuePolicy(**context.arguments["policy"]), _indexing(context).shape, 0
-    if len(shape) > 2 or policy.absent == "missing" or policy.weighting:
+def _packed(pieces: list[Block], offsets: list[int], height: int) -> Block:
+    """Sparse rows. It empties `pieces`, which frees them before the sort."""
+    nothing = rows.entries([np.empty(0, np.int32)] * len(offsets), np.empty(0))
+    indices, values = rows.unpack(rows.join(pieces or [nothing]))
+    pieces.clear()
+    for index, offset in zip(indices, offsets, strict=True):
+        index -= offset
+    return rows.pack(indices, values, height)
+
+
+def _settle(context: Context, bucket: int, block: Block, duplicates: int = 0) -> None:
+    policy, shape = ValuePolicy(**context.arguments["policy"]), _indexing(context).shape
+    if policy.needs_sparse(shape):
         block = rows.sparse(block, keep_zeros=policy.absent != "zero")
     if not rows.is_dense(block):
-        block, duplicates = rows.tidy(block, summed=policy.absent == "zero")
+        block, found = rows.tidy(block, summed=policy.absent == "zero")
+        duplicates += found
         if policy.absent == "zero":
             block = rows.select(block, block["values"] != 0)
         elif policy.absent == "missing" and policy.complete:

@@ -1,20 +1,21 @@
 """What a reader makes of an input: a description, and a way to get at its chunks."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from matrixops.budget import format_size
+from matrixops.budget import Budget
 from matrixops.errors import Refusal
 from matrixops.ingest.axes import Legend
 from matrixops.matrix import MAX_SIZE
 from matrixops.storage.blocks import Block
+from matrixops.storage.scratch import make_room
+from matrixops.storage.stores import Store
 
 log = logging.getLogger("factorflow")
 
 MAX_MODES = 8
-BYTES_PER_ROW = 16  # the driver holds every row's count of entries
 
 
 @dataclass
@@ -64,8 +65,17 @@ def check_shape(name: str, shape: list[int | None]) -> None:
 
 
 def check_rows(name: str, rows: int, memory: int) -> None:
-    if rows * BYTES_PER_ROW > max(memory, 2**30):
-        need = format_size(rows * BYTES_PER_ROW)
-        raise Refusal(
-            f"{name} has {rows:,} rows, which take {need} to index. If that is right, raise --memory."
-        )
+    Budget(memory).require(index_bytes([rows]), f"Indexing the {rows:,} rows of {name}")
+
+
+def index_bytes(shape: Sequence[int]) -> int:
+    """The driver counts the entries at every index, and for rows also keeps their running sum."""
+    return 8 * (shape[0] + sum(shape))
+
+
+def shown(shape: Sequence[int]) -> str:
+    return " x ".join(f"{size:,}" for size in shape)
+
+
+def make_room_to_index(store: Store, memory: int, name: str, shape: Sequence[int]) -> None:
+    make_room(store, Budget(memory), index_bytes(shape), f"Indexing {name}, which is {shown(shape)},")

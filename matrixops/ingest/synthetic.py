@@ -7,8 +7,10 @@ from functools import reduce
 
 import numpy as np
 
+from matrixops.budget import Budget
 from matrixops.ingest import rows
 from matrixops.ingest.finishing import describe, measure, summarize
+from matrixops.ingest.source import index_bytes, shown
 from matrixops.job import Context, Job, Runner, reference
 from matrixops.matrix import Details, Layout, Matrix
 from matrixops.storage.blocks import Block
@@ -107,7 +109,9 @@ def generate(runner: Runner, recipe: Recipe, layout: Layout, folder: str) -> Mat
     """Like ingest(), done once `folder`/matrix exists."""
     store, blocks = runner.store, f"{folder}/blocks"
     if not store.has(f"{folder}/matrix"):
-        cuts = layout.cuts(tuple(recipe.shape), recipe.indptr())
+        budget, planted = Budget(runner.memory), 8 * recipe.rank * sum(recipe.shape)
+        budget.require(planted + index_bytes(recipe.shape[:1]), f"Generating {shown(recipe.shape)} data")
+        cuts = layout.cuts(tuple(recipe.shape), indptr := recipe.indptr())
         job = Job(
             "Generate",
             "side data" if recipe.side else "random data",
@@ -117,7 +121,7 @@ def generate(runner: Runner, recipe: Recipe, layout: Layout, folder: str) -> Mat
             reference(summarize),
             keys=1,
             arguments={"recipe": asdict(recipe), "cuts": cuts[0], "dtype": layout.dtype},
-            peak=layout.memory // 6,
+            peak=planted + int(np.diff(indptr[list(cuts[0])]).max()) * 12 * len(cuts),
         )
         runner.run([job])
         details: Details = {

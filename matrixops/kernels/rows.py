@@ -8,6 +8,8 @@ import numpy as np
 from matrixops.arrays import frozen
 from matrixops.storage.blocks import Block
 
+CACHED_BATCH_BYTES = 2**19
+
 
 class Sparse(NamedTuple):
     """Compressed rows, as in a block of X."""
@@ -64,6 +66,15 @@ def row_range(piece: Piece | range, start: int, stop: int) -> Any:
     indptr = piece.indptr[start : stop + 1].astype(np.int64, copy=False)
     span = slice(indptr[0], indptr[-1])
     return Sparse(frozen(indptr - indptr[0]), piece.indices[span], piece.values[span])
+
+
+def batch_bytes(factors: Iterable[Tiles]) -> int:
+    """Of rows to gather at a time: what stays in the cache, or a block's worth if each batch reads them all.
+
+    Blocks are cut for the budget, so batches of their size keep to it too.
+    """
+    streamed = [next(iter(tiles)).rows.nbytes for tiles in factors if not isinstance(tiles, list)]
+    return min(max([CACHED_BATCH_BYTES, *streamed]), 2**25)
 
 
 def rows_at(indices: np.ndarray, tiles: Tiles) -> np.ndarray:

@@ -10,7 +10,7 @@ import xxhash
 from matrixops.expressions import Axis, Expr, label, walk
 from matrixops.job import Job, reference
 from matrixops.kernels import dense, products
-from matrixops.phases import Limits, Phase, small_sources
+from matrixops.phases import Limits, Phase, origin, small_sources
 from matrixops.planning import evaluation, transposition
 from matrixops.planning.schedule import MAP, REDUCE, Group
 from matrixops.storage.stores import Stored
@@ -81,6 +81,7 @@ class Compiler:
     def _transposition(self, node: Expr) -> Job:
         columns, rows = node.shape
         assert isinstance(rows, Axis) and isinstance(columns, Axis)
+        data = origin(node)
         return Job(
             kind="Transpose",
             label=self._label([node]),
@@ -90,7 +91,7 @@ class Compiler:
             reducer=reference(transposition.join),
             keys=columns.blocks,
             arguments={"rows": rows.cuts, "columns": columns.cuts, "writes": node.key},
-            peak=self.limits.memory // 4,
+            peak=2 * data.entry_bytes * data.block_entries(min(rows.blocks, columns.blocks)),
         )
 
     def _closing_job(self, smalls: list[Expr]) -> Job:
@@ -98,7 +99,7 @@ class Compiler:
         phase = Phase(None, smalls, [], {node.key for node in smalls}, self.limits)
         updates = not self.limits.fused and any(node.shape != (1, 1) for node in smalls)
         job = Job("Update" if updates else "Collect", self._label(smalls), "", reference(evaluation.close), 1)
-        job = replace(job, arguments={"map": self._program(phase)}, on_driver=not updates)
+        job = replace(job, arguments={"map": self._program(phase)}, peak=phase.peak, on_driver=not updates)
         return self._named(job, phase.reads, smalls)
 
     def _program(self, phase: Phase) -> dict[str, object]:

@@ -4,21 +4,21 @@ over their columns of the product of the cell's rows.
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from matrixops import arrays
+from matrixops.budget import Budget
 from matrixops.job import Context, Job, reference
 from matrixops.kernels.compiling import kernel
-from matrixops.kernels.rows import Tiles, rows_at
+from matrixops.kernels.rows import CACHED_BATCH_BYTES, Tiles, rows_at
 from matrixops.kernels.vectors import Lanes, lanes, load, prefetch, total, zero
 from matrixops.tiling import StoredFactor
 
 Array = np.ndarray
 
 AHEAD = 16  # cells, whose rows are fetched while earlier ones are scored
-BATCH_BYTES = 2**19  # of gathered rows at a time, so that they stay in cache
-STREAMED_BATCH_BYTES = 2**25  # where each batch reads every block of a side
 
 
 Side = StoredFactor
@@ -77,12 +77,19 @@ def _products(indices: Array, factors: tuple[Array, ...], out: Array, line: Lane
 
 def score_job(sides: Sequence[Side], cells: str, blocks: int, folder: str, memory: int) -> Job:
     """Reads `cells` blocks, which hold a row of `indices` for each mode, and writes `scores`."""
-    room = memory // 4 // len(sides)
-    arguments = {"sides": list(map(asdict, sides)), "room": room}
-    inputs = {"cells": cells} | folders_of(sides)
-    peak = (len(sides) + 1) * (STREAMED_BATCH_BYTES if max(s.nbytes for s in sides) > room else BATCH_BYTES)
-    mapper = reference(score_block)
+    arguments, peak = scoring_arguments(sides, memory)
+    inputs, mapper = {"cells": cells} | folders_of(sides), reference(score_block)
     return Job("Score", "the cells", folder, mapper, blocks, inputs=inputs, arguments=arguments, peak=peak)
+
+
+def scoring_arguments(factors: Sequence[StoredFactor], memory: int) -> tuple[dict[str, Any], int]:
+    """What read_factors() needs, and the bytes that scoring with them takes."""
+    budget = Budget(memory)
+    whole = [factor.nbytes <= budget.scored_factors // len(factors) for factor in factors]
+    batch = CACHED_BATCH_BYTES if all(whole) else budget.batch
+    held = sum(factor.nbytes for factor, fits in zip(factors, whole, strict=True) if fits)
+    arguments = {"factors": list(map(asdict, factors)), "whole": whole, "batch": batch}
+    return arguments, held + (len(factors) + 1) * batch
 
 
 def folders_of(factors: Sequence[StoredFactor]) -> dict[str, str]:
@@ -91,18 +98,17 @@ def folders_of(factors: Sequence[StoredFactor]) -> dict[str, str]:
 
 
 def read_factors(context: Context) -> tuple[list[StoredFactor], list[Tiles]]:
-    factors = [StoredFactor(**factor) for factor in context.arguments["sides"]]
-    return factors, [factor.whole(context, factor.nbytes <= context.arguments["room"]) for factor in factors]
-
-
-def batch_bytes(tiles: list[Tiles]) -> int:
-    return BATCH_BYTES if all(isinstance(each, list) for each in tiles) else STREAMED_BATCH_BYTES
+    factors, whole = (
+        [StoredFactor(**each) for each in context.arguments["factors"]],
+        context.arguments["whole"],
+    )
+    return factors, [factor.whole(context, fits) for factor, fits in zip(factors, whole, strict=True)]
 
 
 def score_block(context: Context, index: int) -> None:
     factors, tiles = read_factors(context)
     means = context.shared("means", lambda: list(map(mean_row, tiles)))
-    scores = score(context.read("cells", index)["indices"], tiles, means, batch_bytes(tiles))
+    scores = score(context.read("cells", index)["indices"], tiles, means, context.arguments["batch"])
     context.write("scores", index, {"values": scores.astype(factors[0].dtype)})
 
 

@@ -9,7 +9,7 @@ drown the lighter components, so a dense matrix gets row mean * column mean / me
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,12 @@ from matrixops.ingest import axes, rows
 from matrixops.ingest.finishing import describe, measure, summarize
 from matrixops.job import Context, Job, Runner, reference
 from matrixops.matrix import Matrix
-from matrixops.scoring.cells import Side, batch_bytes, folders_of, read_factors, score
+from matrixops.scoring.cells import Side, folders_of, read_factors, score, scoring_arguments
 from matrixops.sgd.strata import scramble
 from matrixops.storage.blocks import Block
 
 SHARE = 0.1
-SLICE_BYTES = 2**22  # of a block's entries at a time
+SLICE_BYTES = 2**20  # of a block's entries at a time
 
 Array = np.ndarray
 Records = Iterator[tuple[int, Block]]
@@ -50,10 +50,8 @@ class Split:
             return
         inputs = {"sums": f"{folder}/margins"} if self._has_means() else {}
         if inputs:
-            runner.run(
-                [self._job(runner, "Margins", "of the training data", inputs["sums"], margins, add_up)]
-            )
-        runner.run([self._job(runner, "HoldOut", "the training data", blocks, withhold, summarize, inputs)])
+            runner.run([self._job("Margins", "of the training data", inputs["sums"], margins, add_up)])
+        runner.run([self._job("HoldOut", "the training data", blocks, withhold, summarize, inputs)])
         details = matrix.details | {"weighting": ""}
         training = describe(store, blocks, matrix.cuts, matrix.dtype, matrix.dense, details)
         if not training.squares:
@@ -76,10 +74,9 @@ class Split:
         Their expected error is SHARE of that of all zeros, which follows from `squares` without a visit.
         """
         inputs = folders_of(sides) | {"training": training}
-        given = {"sides": list(map(asdict, sides)), "room": runner.memory // 4 // len(sides)}
-        runner.run(
-            [self._job(runner, "Score", "the held-out cells", folder, compare, add_up, inputs, **given)]
-        )
+        given, peak = scoring_arguments(sides, runner.memory)
+        job = self._job("Score", "the held-out cells", folder, compare, add_up, inputs, **given)
+        runner.run([replace(job, peak=job.peak + peak)])
         error, held, visited = runner.store.read(folder, "sums")["sums"].tolist()
         if not held:
             raise too_small(self.matrix)
@@ -87,20 +84,15 @@ class Split:
         return math.sqrt((error + SHARE * at_zeros) / held)
 
     def _job(
-        self, runner: Runner, kind: str, label: str, folder: str, mapper: Any, reducer: Any,
+        self, kind: str, label: str, folder: str, mapper: Any, reducer: Any,
         inputs: dict[str, str] | None = None, **arguments: Any,
     ) -> Job:  # fmt: skip
         cuts, inputs = self.matrix.cuts[0], {"X": self.matrix.folder} | (inputs or {})
         steps = reference(mapper), len(cuts) - 1, reference(reducer), 1
-        return Job(
-            kind,
-            label,
-            folder,
-            *steps,
-            inputs,
-            arguments | {"cuts": cuts, "seed": self.seed},
-            runner.memory // 4,
-        )
+        # A block, its training copy and the mask between them, and the indices and hashes of one slice.
+        entries = self.matrix.block_entries(len(cuts) - 1)
+        peak = 2 * entries * (self.matrix.entry_bytes + 2) + 6 * min(SLICE_BYTES, 16 * entries)
+        return Job(kind, label, folder, *steps, inputs, arguments | {"cuts": cuts, "seed": self.seed}, peak)
 
 
 def too_small(matrix: Matrix) -> Refusal:
@@ -165,7 +157,7 @@ def compare(context: Context, index: int) -> Records:
 
 def _fit_at(context: Context, cells: list[Array]) -> Array:
     factors, tiles = read_factors(context)
-    return score(cells, tiles, [np.zeros(factor.width) for factor in factors], batch_bytes(tiles))
+    return score(cells, tiles, [np.zeros(factor.width) for factor in factors], context.arguments["batch"])
 
 
 def add_up(context: Context, _: int, records: Iterator[Block]) -> None:

@@ -11,6 +11,7 @@ from llvmlite.binding import get_host_cpu_features
 
 from matrixops import arrays
 from matrixops.arrays import frozen
+from matrixops.budget import Budget
 from matrixops.ingest import rows
 from matrixops.job import Context, Job, reference
 from matrixops.kernels.compiling import kernel
@@ -26,7 +27,7 @@ TILE_ROWS = 1024
 # Of one user's scores at a time. Those of four users must leave half of the vector registers free.
 PANEL_BYTES = 256 if get_host_cpu_features().get("avx512f") else 64
 MAP_WORK = 2**32  # multiplications
-MAP_LINES = 2**20
+LINE_BYTES = 64  # of one recommendation, on its way to a block
 MAPS_IN_A_JOB = 512  # a job is what a kill can lose
 
 
@@ -53,9 +54,10 @@ class Request:
 
 def ranking_jobs(request: Request, folder: str, memory: int) -> list[Job]:
     """Each map writes a block `best` of `rows`, `items`, `ranks` and `scores`, in order of row and rank."""
-    height = min(
-        max(MAP_WORK // (request.items.cuts[-1] * request.items.width), 1024), MAP_LINES // request.top
-    )
+    budget, items = Budget(memory), request.items
+    user_bytes = LINE_BYTES * request.top + 8 * items.width
+    height = min(max(MAP_WORK // (items.cuts[-1] * items.width), 1024), 2 * budget.batch // user_bytes)
+    broadcast = items.nbytes <= budget.broadcast
     spans = [
         (start, min(start + max(height, 1), last))
         for first, last in pairwise(request.users.cuts)
@@ -72,8 +74,8 @@ def ranking_jobs(request: Request, folder: str, memory: int) -> list[Job]:
             reference(rank_span),
             len(group),
             inputs=inputs,
-            arguments=asdict(request) | {"spans": group, "room": memory // 8},
-            peak=48 * request.top * max(stop - start for start, stop in group),
+            arguments=asdict(request) | {"spans": group, "broadcast": broadcast},
+            peak=user_bytes * max(stop - start for start, stop in group) + broadcast * items.nbytes,
         )
         for number, group in enumerate(groups)
     ]
@@ -85,8 +87,7 @@ def rank_span(context: Context, index: int) -> None:
     users = Side(**given["users"]).rows(context.store, start, stop)
     users = users * np.array(given["weights"], users.dtype)
     seen = _seen(context, start, stop)
-    candidates = Side(**given["items"])
-    tiles = candidates.whole(context, candidates.nbytes <= given["room"])
+    tiles = Side(**given["items"]).whole(context, given["broadcast"])
     items, scores = best_unseen(users, tiles, seen, given["top"])
     row, rank = np.nonzero(found := items >= 0)
     best = {"rows": row + start, "items": items[found], "ranks": rank + 1, "scores": scores[found]}

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from matrixops import arrays
+from matrixops.budget import Budget
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
 from matrixops.storage.local import temporary_folder
@@ -36,6 +37,7 @@ class ScratchStore(Store):
     def __init__(self, budget: int, parent: Store | None = None) -> None:
         self.room = budget
         self.parent = parent
+        self._keeps = True
         self._folders: dict[str, dict[tuple[str, int], Block | str]] = {}
         self._maps: dict[str, Mapped] = {}  # a fresh map would fault on every page again
         self._spill: str | None = None
@@ -60,7 +62,7 @@ class ScratchStore(Store):
         if self.parent and not self.holds(folder):
             return self.parent.read(folder, name, index)
         held = self._folders[folder][name, index]
-        block = (self._maps.get(held) or Mapped(held)) if isinstance(held, str) else held
+        block = self._cached(self._maps.get(held) or Mapped(held)) if isinstance(held, str) else held
         return {key: arrays.frozen(array) for key, array in block.items()}
 
     def take(self, folder: str, name: str, index: int = 0) -> Block:
@@ -91,15 +93,26 @@ class ScratchStore(Store):
         for folder in self._folders.keys() - folders:
             self.remove(folder)
 
+    def spill(self) -> None:
+        """Hold nothing in memory from now on."""
+        self._keeps = False
+        for folder in self._folders.values():
+            for address, held in folder.items():
+                if not isinstance(held, str):
+                    folder[address] = self._keep(held)
+
+    def _cached(self, block: Mapped) -> Mapped:
+        if len(self._maps) < MAPPED_BLOCKS:
+            self._maps[block.path] = block
+        return block
+
     def _keep(self, block: Block) -> Block | str:
         if isinstance(block, Mapped):
             if block.is_intact():
-                if len(self._maps) < MAPPED_BLOCKS:
-                    self._maps[block.path] = block
-                return block.path
+                return self._cached(block).path
             os.remove(block.path)
         with self._lock:
-            if blocks.size(block) <= self.room:
+            if self._keeps and blocks.size(block) <= self.room:
                 self.room -= blocks.size(block)
                 return dict(block)
             self._spill = self._spill or self._cleanup.enter_context(self.spill_folder())
@@ -118,3 +131,11 @@ class ScratchStore(Store):
 
     def spill_folder(self) -> AbstractContextManager[str]:
         return self.parent.spill_folder() if self.parent else temporary_folder()
+
+
+def make_room(store: Store | None, budget: Budget, need: int, what: str) -> None:
+    """Refuse work that exceeds the budget. For work that exceeds a job's share, the stores give way."""
+    budget.require(need, what)
+    while need > Budget(budget.limit).job and isinstance(store, ScratchStore):
+        store.spill()
+        store = store.parent

@@ -17,7 +17,7 @@ from matrixops.errors import Refusal
 from matrixops.job import Context, Job, resolve
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
-from matrixops.storage.scratch import ScratchStore
+from matrixops.storage.scratch import ScratchStore, make_room
 from matrixops.storage.stores import Store
 from tasks.engines.session import Monitor, Session
 
@@ -35,21 +35,27 @@ class LocalEngine:
             raise Refusal(f"--threads must be at least 1, not {threads}.")
         return cls(threads or usable_cores(), memory)
 
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.memory)
+
     @contextmanager
     def session(self, store: Store) -> Iterator[Session]:
         with one_blas_thread():
             yield Session(store, self)
 
     def resident(self, store: Store) -> ScratchStore:
-        return ScratchStore(Budget(self.memory).resident, store)
+        return ScratchStore(self.budget.resident, store)
 
     def run(self, job: Job, store: Store, monitor: Monitor) -> int:
+        make_room(store, self.budget, job.peak, job.work)
         with one_blas_thread(), store.publish(job.folder) as write:
             context = Context(job, store, write)
             if not job.reducer:
                 self._each(job, job.maps, lambda index: resolve(job.mapper)(context, index))
                 return 0
-            with ScratchStore(self.memory // 4, store) as shuffle:
+            running = job.peak * self._width(job, max(job.maps, job.keys))
+            with ScratchStore(self.budget.shuffle(running), store) as shuffle:
                 return self._map_reduce(context, resolve(job.mapper), resolve(job.reducer), shuffle)
 
     def _map_reduce(self, context: Context, mapper: Any, reducer: Any, shuffle: ScratchStore) -> int:
@@ -73,9 +79,12 @@ class LocalEngine:
         self._each(job, job.keys, lambda key: reducer(context, key, records(key)))
         return sum(sizes)
 
+    def _width(self, job: Job, count: int) -> int:
+        return min(self.threads, count, self.budget.threads(job.peak))
+
     def _each(self, job: Job, count: int, call: Callable[[int], None]) -> None:
-        """Call for every index, on as many threads as half the budget has room for."""
-        width = min(self.threads, count, max(self.memory // 2 // max(job.peak, 1), 1))
+        """Call for every index, on as many threads as the budget has room for."""
+        width = self._width(job, count)
         waiting = list(reversed(range(count)))
         errors: dict[int, BaseException] = {}
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import xxhash
 
-from matrixops.budget import parse_size
 from matrixops.errors import DamagedBlock, Refusal
 from matrixops.matrix import Layout
 from matrixops.storage.scratch import ScratchStore
@@ -87,8 +86,3 @@ def test_cuts_hold_past_two_to_the_31():
     assert (rows[-1], columns[-1]) == (2**20, 2**31 - 1)
     assert np.diff(indptr[list(rows)]).max() <= layout.block_entries + 5000
     assert np.diff(columns).max() <= layout.block_rows
-
-
-@pytest.mark.parametrize(("text", "size"), [("1GB", 2**30), ("1.5 g", 3 * 2**29), ("64KiB", 2**16), ("9", 9)])
-def test_sizes(text, size):
-    assert parse_size(text) == size

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
+from matrixops.budget import Budget
 from matrixops.job import Job
 from tasks.engines.hadoop.settings import Settings
 from tasks.engines.hadoop.shuffle import ROUTE_BYTES
@@ -47,7 +48,7 @@ class Spread:
         maps = max(min(settings.maps or wanted, job.maps), 1)
         reducers = max(min(settings.reducers or wanted, job.keys), 1) if job.reducer else 0
         # job.peak counts neither the input, which HDFS cannot map, nor the shuffle's copy of a record.
-        held = 2 * job.peak + min(input_bytes, memory // 2) if job.peak else memory
+        held = 2 * job.peak + min(input_bytes, Budget(memory).calls) if job.peak else memory
         return cls(maps, reducers, PYTHON_MB + math.ceil(held / MB))
 
     def lines(self, job: Job) -> bytes:

@@ -57,7 +57,7 @@ def test_matrix_market_kinds(load, tmp_path, dense, symmetry):
         ("x.mtx", BANNER + BODY[:-6], "promises 4 entries.*holds 3"),
         ("x.mtx", BANNER + BODY + "2 2 2\n", "promises 4 entries.*holds 5"),
         ("x.mtx", BANNER + "3 99999999999 1\n1 1 1\n", "limit is 2,147,483,647"),
-        ("x.mtx", BANNER + "2000000000 3 1\n1 1 1\n", "2,000,000,000 rows.*--memory"),
+        ("x.mtx", BANNER + "2000000000 3 1\n1 1 1\n", "2,000,000,000 x 3.*Use --memory 60GB"),
         ("x.mtx", BANNER + "9 9 99999999999\n1 1 1\n", "cannot hold"),
         ("x.mtx", BANNER.replace("real", "complex") + "1 1 1\n1 1 1 1\n", "complex"),
         ("x.tns", "sptensor\n3\n2 2 2\n2\n0 1 1 1\n1 2 1 1\n", "one base"),

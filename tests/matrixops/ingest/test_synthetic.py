@@ -22,7 +22,8 @@ def test_uniform_cells_are_distinct_and_independent_of_the_blocks(runner, shape,
     *indices, values = found = entries(runner, Recipe(shape, count))
     assert len(values) == count and values.min() > 0 and values.max() <= 1
     assert (np.diff(np.ravel_multi_index(indices, shape)) > 0).all()
-    assert all(map(np.array_equal, found, entries(runner, Recipe(shape, count), 2**21)))
+    small = 2**21 if max(shape) < 2**20 else 2**28  # less would be a flood of blocks
+    assert all(map(np.array_equal, found, entries(runner, Recipe(shape, count), small)))
     assert not np.array_equal(indices[1], entries(runner, Recipe(shape, count, seed=1))[1])
 
 

@@ -103,7 +103,6 @@ def test_mistakes_are_refused(served, serve, tmp_path, name, options, message):
 
 
 def test_all_three_tasks_work_in_blocks_when_no_factor_fits_the_budget(fit, serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(ranking, "MAP_LINES", 1000)
     monkeypatch.setattr(ranking, "MAPS_IN_A_JOB", 4)
     X, run = counts(1500, 1400, 0.01), tmp_path / "run"
     entries = pd.DataFrame(dict(zip("ijx", (*X.tocoo().coords, X.data), strict=True)))
