@@ -1,7 +1,6 @@
 """What every task that users call has in common: resources, an engine, and manners on the command line."""
 
 import logging
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,19 +8,17 @@ from functools import wraps
 from typing import Any
 
 import luigi
-from luigi.cmdline_parser import CmdlineParser
 
 from matrixops.budget import parse_size
 from matrixops.errors import Refusal, explain
 from matrixops.storage.paths import check_location, files_at
 from matrixops.store import FileStore
-from tasks import console
 from tasks.display import Display, display_for
 from tasks.engines.local import DEFAULT_MEMORY, LocalEngine
 from tasks.engines.session import Engine, Session
 from tasks.jobs import JobTask, TaskSession
+from tasks.luigi_internals import console
 from tasks.parameters import Location, Text, Whole
-from tasks.processes import settle_fork
 
 log = logging.getLogger("factorflow")
 
@@ -35,7 +32,7 @@ def displayed(run: Callable[[Any], None]) -> Callable[[Any], None]:
     def wrapped(task: "CommandTask") -> None:
         if _display.get():
             return run(task)
-        settle_fork()
+        console.start_task(task.command)
         token, cause, is_interrupted = _display.set(display := display_for(task)), None, False
         try:
             return run(task)
@@ -57,16 +54,10 @@ class CommandTask(luigi.Task):
     engine = Text(significant=False, description="local or hadoop; default: hadoop for an hdfs:// --out")
 
     is_base = True
-    _on_command_line: "CommandTask | None" = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        parser = CmdlineParser.get_instance()
-        if parser and parser.known_args.root_task == self.task_family and not CommandTask._on_command_line:
-            CommandTask._on_command_line = self
-            # luigid would make this command wait minutes for a killed one with the same id.
-            self.task_id += f"_{uuid.uuid4().hex[:6]}"
-            console.take_over(self.task_id, (CommandTask, JobTask))
+        self.command = console.take_over(self, (CommandTask, JobTask))
 
     @classmethod
     def get_task_family(cls) -> str:
@@ -75,7 +66,7 @@ class CommandTask(luigi.Task):
 
     @property
     def is_command(self) -> bool:
-        return self is CommandTask._on_command_line
+        return self.command is not None and self.command.task_id == self.task_id
 
     @property
     def place(self) -> str:
@@ -90,7 +81,7 @@ class CommandTask(luigi.Task):
         """The engine's session, with each job as a Luigi task."""
         with self._engine().session(store) as opened:
             # The local engine already uses every core, and each fork would load the kernels again.
-            workers = luigi.interface.core().workers if opened.cluster else 1
+            workers = console.core().workers if opened.cluster else 1
             display = _display.get() or Display(self)
             yield TaskSession(store, opened.local, opened.cluster, workers=workers, display=display)
 

@@ -23,7 +23,7 @@ from matrixops.job import Job
 from matrixops.store import FileStore
 from tasks.display import Display
 from tasks.engines.session import Monitor, Session
-from tasks.processes import settle_fork
+from tasks.luigi_internals import console
 from tasks.targets import target
 
 WINDOW = 64  # jobs scheduled at once; Luigi scans all pending tasks to pick each next one
@@ -53,6 +53,11 @@ class JobTask(luigi.Task, Monitor):
     runner: Session
     upstream: list["JobTask"]
     tell: Tell
+    command: console.Command | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle cannot find a class of task_class() by its name."""
+        return _new_task, (type(self).__name__, self.computes, self.folder), vars(self)
 
     def requires(self) -> list["JobTask"]:
         return self.upstream
@@ -61,7 +66,7 @@ class JobTask(luigi.Task, Monitor):
         return target(self.folder)
 
     def run(self) -> None:
-        settle_fork()
+        console.start_task(self.command)
         self._report(status=RUNNING)
         self._report(outcome=self.runner.run_job(self.job, self), status=DONE, fraction=None)
 
@@ -88,9 +93,14 @@ def task_class(kind: str) -> type[JobTask]:
     return type(kind, (JobTask,), {"__module__": __name__})
 
 
+def _new_task(kind: str, computes: str, folder: str) -> JobTask:
+    """It bypasses Luigi's instance cache, which would keep every task of a long fit."""
+    return type.__call__(task_class(kind), computes=computes, folder=folder)
+
+
 @contextmanager
-def _from_forks(hear: Tell) -> Iterator[Tell]:
-    """A way for forks to call `hear` in this process."""
+def _from_workers(hear: Tell) -> Iterator[Tell]:
+    """A way for other processes to call `hear` in this process."""
     queue: Any = multiprocessing.SimpleQueue()
 
     def listen() -> None:
@@ -131,7 +141,7 @@ class TaskSession(Session):
             self.display.update(folder, **news)
 
         tasks: dict[str, JobTask] = {}
-        with _from_forks(hear) if self.workers > 1 else nullcontext(hear) as tell:
+        with _from_workers(hear) if self.workers > 1 else nullcontext(hear) as tell:
             for job in jobs:
                 tasks[job.folder] = self._task(job, tasks, tell)
             required = {upstream.task_id for task in tasks.values() for upstream in task.upstream}
@@ -151,9 +161,8 @@ class TaskSession(Session):
                 raise Failure(f"{task} did not finish. The same command continues from it.")
 
     def _task(self, job: Job, earlier: dict[str, JobTask], tell: Tell) -> JobTask:
-        # Not through Luigi's instance cache, which would keep every task of a long fit.
-        task = type.__call__(task_class(job.kind), computes=job.label, folder=self.store.path(job.folder))
-        task.job, task.tell = job, tell
+        task = _new_task(job.kind, job.label, self.store.path(job.folder))
+        task.job, task.tell, task.command = job, tell, console.command
         task.runner = Session(self.store, self.local, self.cluster)
         task.upstream = [
             earlier[folder] for folder in dict.fromkeys(job.inputs.values()) if folder in earlier

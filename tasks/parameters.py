@@ -3,10 +3,10 @@
 from typing import Any
 
 import luigi
-from luigi.cmdline_parser import CmdlineParser
 
 from matrixops.errors import flag
 from matrixops.storage.paths import location
+from tasks.luigi_internals import console
 
 
 class _Checked:
@@ -18,11 +18,11 @@ class _Checked:
         super().__set_name__(owner, name)  # type: ignore[misc]
         self.option = flag(name)
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str | None) -> Any:
         try:
             return super().parse(text)  # type: ignore[misc]
         except ValueError:
-            if CmdlineParser.get_instance() is None:
+            if not console.parser():
                 raise
             raise SystemExit(f"error: {self.option} takes {self.expected}, not {text!r}.") from None
 
@@ -53,7 +53,7 @@ class Text(luigi.OptionalParameter):
         return None if value is None else str(value)
 
 
-class Location(luigi.OptionalParameter):
+class Location(console.Once):
     """A local path or an hdfs:// URL."""
 
     def normalize(self, value: Any) -> str | None:

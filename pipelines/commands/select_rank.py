@@ -2,13 +2,11 @@
 
 import logging
 import math
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
 import luigi
-from luigi.task_register import Register, TaskClassException
 
 from matrixops.errors import Refusal, flag
 from matrixops.ingest import Reading
@@ -35,6 +33,7 @@ from pipelines.results.export.replacing import durable
 from pipelines.results.loading import open_result, result_fingerprint
 from pipelines.results.reading import read_summary
 from tasks.engines.session import Session
+from tasks.luigi_internals.console import task_named
 from tasks.parameters import Location, Real, Text, Whole
 from tasks.targets import target
 
@@ -97,9 +96,8 @@ class SelectRank(ReadingOptions, GoalTask):
         return "validation" in options_of(self._kind().model_class)
 
     def _kind(self) -> type[Fit]:
-        with suppress(TaskClassException):
-            if issubclass(kind := Register.get_task_cls(self.task), Fit) and hasattr(kind, "model_class"):
-                return kind
+        if issubclass(kind := task_named(self.task), Fit) and hasattr(kind, "model_class"):
+            return kind
         raise Refusal(f"--task is NMF, ConvexNMF, TriFactorization, CP or FlexiFaCT, not {self.task}.")
 
     def _ranks(self) -> list[int]:

@@ -66,7 +66,7 @@ def test_a_fit_shows_progress_and_says_where_its_result_is(command, tmp_path):
         (FIT[:3] + FIT[5:], "--rank is missing"),
         (FIT[:5], "--out is missing"),
         ((*FIT, "--rank", "four"), "--rank takes a whole number"),
-        ((*FIT, "--data", "missing.mtx"), "missing.mtx does not exist"),
+        (("NMF", "--data", "missing.mtx", *FIT[3:]), "missing.mtx does not exist"),
         ((*FIT, "--memory", "lots"), "not a size"),
         ((*FIT, "--engine", "hadoop"), "needs an hdfs:// --out"),
         ((*FIT, "--out", "s3://bucket/run"), "neither a local path"),

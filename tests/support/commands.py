@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tasks.luigid import Impatient
+from tasks.luigi_internals.luigid import Impatient
 
 BIN = Path(sys.executable).parent
 RECIPES = Path(__file__).parents[2] / "examples/recipes.csv"

@@ -4,12 +4,13 @@ import luigi
 import pytest
 from luigi.cmdline_parser import CmdlineParser
 
-from tasks.parameters import Switch
+from tasks.parameters import Location, Switch
 
 
 class Options(luigi.Task):
     unset = Switch()
     off = Switch(False)
+    data = Location()
 
 
 def parsed(*arguments):
@@ -31,3 +32,20 @@ def test_a_switch_stands_alone_or_takes_true_or_false(words, value):
 def test_a_switch_refuses_any_other_word():
     with pytest.raises(SystemExit, match="^error: --off takes true or false, not 'no'.$"):
         parsed("--off", "no")
+
+
+@pytest.mark.parametrize("option", ["--data", "--Options-data"])
+def test_an_input_that_is_given_twice_is_refused(option):
+    with pytest.raises(SystemExit, match=f"^error: {option} is given twice, as a and as b. Give only one.$"):
+        parsed(option, "a", "--off", f"{option}=b")
+
+
+def test_the_same_input_may_be_repeated():
+    task = parsed("--data", "/a", "--data", "/a")
+    assert task.data == "/a"
+
+
+def test_the_command_refuses_two_side_files_in_one_line(command, tmp_path):
+    done = command("FlexiFaCT", "--coupled", "a.csv", "--coupled", "b.csv", "--out", "run", succeeds=False)
+    assert done.stderr == "error: --coupled is given twice, as a.csv and as b.csv. Give only one.\n"
+    assert not (tmp_path / "run").exists()

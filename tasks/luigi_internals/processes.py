@@ -15,9 +15,9 @@ GRACE_SECONDS = 3.0  # for the clean-up, which may be stuck in a long call or ha
 WATCH_SECONDS = 0.05
 
 
-def stop_on_signals() -> None:
-    """Ctrl-C and SIGTERM print one line, unwind the stack, and end the process by that signal."""
-    command, stopping = os.getpid(), threading.Lock()
+def stop_on_signals(command: int) -> None:
+    """Ctrl-C and SIGTERM unwind the stack and end this process. The one with id `command` prints a line."""
+    stopping = threading.Lock()
 
     def stop(number: int, _: object) -> None:
         if not stopping.acquire(blocking=False):  # the terminal and the parent both signal a fork
@@ -48,21 +48,18 @@ def _end_by(number: int) -> None:
     deadline.start()
 
 
-def settle_fork() -> None:
-    """Call at the start of a task. It does nothing unless Luigi has forked a process for it."""
-    if isinstance(multiprocessing.current_process(), luigi.worker.TaskProcess):
-        _settle(os.getpid())
-
-
 @cache
-def _settle(_: int) -> None:
-    luigi.worker.fork_lock = threading.Lock()  # Luigi holds it across the fork, so ours is locked for good
-    threading.Thread(target=_die_with_parent, args=[os.getppid()], name="orphan", daemon=True).start()
+def settle(pid: int) -> None:
+    """Prepare a process that Luigi has started for a task. The cache makes this happen once for each id."""
+    if isinstance(multiprocessing.current_process(), luigi.worker.TaskProcess):
+        luigi.worker.fork_lock = threading.Lock()  # Luigi holds it as it forks, so a fork finds it locked
+        threading.Thread(target=_die_with_parent, args=[os.getppid()], name="orphan", daemon=True).start()
 
 
 def _die_with_parent(pid: int) -> None:
-    """An orphan would keep the run's lock. Siblings hold the pipe that is_alive() watches, hence the pid."""
+    """An orphan would keep the run's lock."""
     parent = multiprocessing.parent_process()
+    # is_alive() watches a pipe that sibling forks also keep open, so the parent's id is checked too.
     while parent and parent.is_alive() and os.getppid() == pid:
         time.sleep(WATCH_SECONDS)
     os._exit(1)
