@@ -56,7 +56,7 @@ def ingest(
         if weighting:
             reading = replace(reading, weighting=weighting.name)
         try:
-            opened = open_source(source, reading, base=base)
+            opened = open_source(source, reading, base=base).within(Budget(runner.memory).job)
             matrix = Ingestion(opened, reading, needs, layout, folder, known or {}, weighting).run(runner)
             confirm()
         except Refusal:

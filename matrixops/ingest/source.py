@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from matrixops.budget import Budget
@@ -38,6 +38,7 @@ class Input:
     # Either the driver holds the data: chunks(bytes in a chunk). Or any worker can read it, in parts, with
     # the function that `reader` refers to: reader(setup, part, bytes in a chunk).
     chunks: Callable[[int], Iterator[Chunk]] | None = None
+    column_chunks: Callable[[int], Iterator[Chunk]] | None = None  # if `chunks` has to copy all of the data
     reader: str = ""
     setup: Any = None
     parts: list[Any] = field(default_factory=list)
@@ -52,6 +53,12 @@ class Input:
     turned: bool = False  # the chunks hold the transpose of the file
     samples_in_columns: bool = False
     notes: list[str] = field(default_factory=list)  # for the log
+
+    def within(self, room: int) -> "Input":
+        """Data that is held by columns is quickest turned in a copy, but the sort needs no room for that."""
+        if not self.column_chunks or 16 * self.entries <= room:
+            return self
+        return replace(self, chunks=self.column_chunks, shape=self.shape[::-1], turned=not self.turned)
 
 
 def check_shape(name: str, shape: list[int | None]) -> None:

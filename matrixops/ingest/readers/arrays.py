@@ -1,7 +1,10 @@
 """Arrays in memory, and the files that a library loads as arrays."""
 
 import math
+import mmap
+import shutil
 import sys
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matrixops.errors import Refusal
+from matrixops.errors import NO_ROOM, Refusal
 from matrixops.ingest import rows
 from matrixops.ingest.options import Reading
 from matrixops.ingest.source import Chunk, Input, check_shape
@@ -50,7 +53,8 @@ def from_array(name: str, array: Any, transpose: bool) -> Input:
             name, "positions", [*shape], array.nnz, partial(_entry_chunks, array.tocoo()), turned=turned
         )
     check_compressed(name, array.indptr, array.indices[: array.nnz], shape[array.format == "csr"])
-    return Input(name, "rows", [*shape], array.nnz, partial(_sparse_chunks, array), turned=turned)
+    by_columns = partial(_sparse_chunks, array.T) if array.format == "csc" else None
+    return Input(name, "rows", [*shape], array.nnz, partial(_sparse_chunks, array), by_columns, turned=turned)
 
 
 def check_compressed(name: str, indptr: np.ndarray, indices: np.ndarray, size: int) -> None:
@@ -67,8 +71,8 @@ def dense_chunks(array: Any, size: int) -> Iterator[Chunk]:
 
 def _sparse_chunks(array: Any, size: int) -> Iterator[Chunk]:
     array = array.tocsr()  # which keeps duplicates, coming from CSC
-    indices = array.indices.astype(np.int32, copy=False)
-    return map(Chunk, rows.slices({"indptr": array.indptr, "indices": indices, "values": array.data}, size))
+    for part in rows.slices({"indptr": array.indptr, "indices": array.indices, "values": array.data}, size):
+        yield Chunk(part | {"indices": part["indices"].astype(np.int32, copy=False)})
 
 
 def _entry_chunks(array: Any, size: int) -> Iterator[Chunk]:
@@ -97,6 +101,8 @@ def loading(path: str, kind: str) -> Iterator[Any]:
             zipfile.BadZipFile,
             zlib.error,
         ) as error:
+            if getattr(error, "errno", None) in NO_ROOM:
+                raise
             raise Refusal(f"{path} is damaged, or is no {kind} file ({error}).") from None
         except MemoryError:
             raise Refusal(
@@ -104,32 +110,57 @@ def loading(path: str, kind: str) -> Iterator[Any]:
             ) from None
 
 
+def _npy(path: str, file: Any, buffer: Any) -> np.ndarray:
+    """A view of `buffer`, which holds what `file` does."""
+    read_header = np.lib.format.read_array_header_1_0
+    if np.lib.format.read_magic(file) > (1, 0):
+        read_header = np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = read_header(file)
+    check_numbers(path, dtype)
+    if file.tell() + math.prod(shape) * dtype.itemsize > len(buffer):
+        check_shape(path, list(shape))
+        raise Refusal(f"{path} claims the shape {shape}, which it is too short to hold.")
+    return np.ndarray(shape, dtype, buffer, file.tell(), order="F" if fortran else "C")
+
+
 def open_npy(path: str, reading: Reading) -> Input:
     with loading(path, ".npy") as file:
-        read_header = np.lib.format.read_array_header_1_0
-        if np.lib.format.read_magic(file) > (1, 0):
-            read_header = np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
-        check_numbers(path, dtype)
-        check_shape(path, list(shape))
-        if file.tell() + math.prod(shape) * dtype.itemsize > files_at(path).status(path).size:
-            raise Refusal(f"{path} claims the shape {shape}, which it is too short to hold.")
-        array = np.ndarray(
-            shape, dtype, files_at(path).read(path), file.tell(), order="F" if fortran else "C"
-        )
+        array = _npy(path, file, files_at(path).read(path) if files_at(path).maps else _mapped(file))
     return from_array(path, array, reading.transpose)
+
+
+def _mapped(file: Any) -> mmap.mmap:
+    """A temporary copy, which takes no private memory."""
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy, 2**20)
+        copy.flush()
+        file.seek(0)
+        return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def open_npz(path: str, reading: Reading) -> Input:
     with loading(path, ".npz") as file, np.load(file, allow_pickle=False) as archive:
+
+        def member(name: str) -> np.ndarray:
+            with archive.zip.open(f"{name}.npy") as packed:
+                return _npy(path, packed, _mapped(packed))
+
         if {"format", "shape", "data"} <= set(archive):
             import scipy.sparse
 
-            check_shape(path, archive["shape"].tolist())
-            file.seek(0)
-            array = scipy.sparse.load_npz(file)
+            check_shape(path, shape := archive["shape"].tolist())
+            format, shape = archive["format"].astype(str).item(), tuple(shape)
+            if format in ("csr", "csc"):
+                parts = member("data"), member("indices"), member("indptr")
+                array = getattr(scipy.sparse, f"{format}_array")(parts, shape)
+            elif format == "coo":
+                coords = member("coords") if "coords" in archive else (member("row"), member("col"))
+                array = scipy.sparse.coo_array((member("data"), coords), shape)
+            else:
+                file.seek(0)
+                array = scipy.sparse.load_npz(file)
         else:
-            array = archive[choose(path, reading.variable, list(archive), list(archive))]
+            array = member(choose(path, reading.variable, list(archive), list(archive)))
     return from_array(path, array, reading.transpose)
 
 
