@@ -18,7 +18,7 @@ from matrixops.budget import MB, parse_size
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-OVERHEAD = 300 * MB  # the interpreter and the libraries, as docs/input.md states
+OVERHEAD = 300 * MB  # the interpreter and the libraries, as docs/memory.md states
 LUIGI = [Path(sys.executable).with_name("luigi"), "--module", "pipelines"]
 
 

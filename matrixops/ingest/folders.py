@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from matrixops.ingest import axes, rows
+from matrixops.ingest import legends, rows
 from matrixops.ingest.finishing import Cuts, cuts_for, describe, finish_job
 from matrixops.ingest.options import Needs
 from matrixops.ingest.source import Chunk, Input
@@ -40,7 +40,7 @@ class Ingested:
 
     def source(self) -> Input:
         matrix = self.matrix
-        found = {mode: axes.axis_of(self.store, matrix, mode) for mode in range(len(matrix.shape))}
+        found = {mode: legends.legend_of(self.store, matrix, mode) for mode in range(len(matrix.shape))}
         return Input(
             self.store.root,
             "rows",
@@ -50,7 +50,7 @@ class Ingested:
             setup=self.store.root,
             blocks=self.blocks,
             parts=list(range(len(matrix.cuts[0]) - 1)),
-            modes=axes.mode_names(matrix),
+            modes=legends.mode_names(matrix),
             axes={mode: legend for mode, legend in found.items() if len(legend)},
             complete=matrix.details["complete"],
         )
@@ -79,7 +79,7 @@ class Ingested:
         if not (cuts[0] == matrix.cuts[0] and layout.dtype == matrix.dtype and self._link(store, blocks)):
             old, root = list(matrix.cuts[0]), self.store.root
             runner.run([finish_job(self.blocks, old, cuts, largest, matrix.dense, layout, blocks, root=root)])
-        axes.copy_axes(self.store, matrix, store, folder)
+        legends.copy_legends(self.store, matrix, store, folder)
         return describe(store, blocks, cuts, layout.dtype, matrix.dense, matrix.details)
 
     def _suits(self, layout: Layout, counts: np.ndarray, wanted: Cuts) -> bool:

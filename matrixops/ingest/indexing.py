@@ -9,8 +9,8 @@ import numpy as np
 
 from matrixops.budget import Budget
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Legend, OnUnknown, align, write_legend
 from matrixops.ingest.labels import Room, estimated_bytes, merge_integers, merge_strings
+from matrixops.ingest.legends import Legend, OnUnknown, align, write_legend
 from matrixops.ingest.parsing import SAMPLES, labels_as_strings
 from matrixops.ingest.source import Input, check_shape, log, make_room_to_index
 from matrixops.storage import blocks

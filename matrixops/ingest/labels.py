@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from matrixops.ingest.axes import INTEGER
+from matrixops.ingest.legends import INTEGER
 
 Coded = Callable[[int, np.ndarray], None]  # hears a chunk's number, and a code for each of its labels
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from matrixops.budget import Budget
 from matrixops.errors import DamagedBlock, Refusal
-from matrixops.ingest.axes import read_legend
 from matrixops.ingest.finishing import cuts_for, describe, finish_job
 from matrixops.ingest.folders import INGESTED, Ingested, is_ingested, worth_dense
 from matrixops.ingest.indexing import Indexer, Indexing, Known, read_indexing
+from matrixops.ingest.legends import read_legend
 from matrixops.ingest.options import Needs, Reading
 from matrixops.ingest.parsing import parse
 from matrixops.ingest.readers import open_source

@@ -7,7 +7,7 @@ import numpy as np
 
 from matrixops.errors import Refusal
 from matrixops.ingest import rows
-from matrixops.ingest.axes import typed
+from matrixops.ingest.legends import typed
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers import open_source
 from matrixops.ingest.source import Chunk, Input

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from matrixops.budget import Budget
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Legend
+from matrixops.ingest.legends import Legend
 from matrixops.matrix import MAX_SIZE
 from matrixops.storage.blocks import Block
 from matrixops.storage.scratch import make_room
@@ -69,10 +69,6 @@ def check_shape(name: str, shape: list[int | None]) -> None:
             raise Refusal(f"{name} is empty.")
         if size is not None and not 0 < size <= MAX_SIZE:
             raise Refusal(f"{name} claims a dimension of {size:,}. The limit is {MAX_SIZE:,}.")
-
-
-def check_rows(name: str, rows: int, memory: int) -> None:
-    Budget(memory).require(index_bytes([rows]), f"Indexing the {rows:,} rows of {name}")
 
 
 def index_bytes(shape: Sequence[int]) -> int:

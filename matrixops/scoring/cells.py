@@ -1,5 +1,5 @@
-"""Scores cells. Every model is served as one matrix for each mode, its "sides": a cell's score is the sum
-over their columns of the product of the cell's rows.
+"""Scores cells. Every model is served as one factor for each mode: a cell's score is the sum, over their
+columns, of the product of the cell's rows.
 """
 
 from collections.abc import Sequence
@@ -21,29 +21,26 @@ Array = np.ndarray
 AHEAD = 16  # cells, whose rows are fetched while earlier ones are scored
 
 
-Side = StoredFactor
-
-
 def mean_row(tiles: Tiles) -> Array:
     return sum(tile.rows.sum(axis=0, dtype=np.float64) / tile.size for tile in tiles)  # type: ignore[return-value]
 
 
 def score(
-    cells: Array | Sequence[Array], sides: Sequence[Tiles], means: Sequence[Array], batch: int
+    cells: Array | Sequence[Array], factors: Sequence[Tiles], means: Sequence[Array], batch: int
 ) -> Array:
-    """A negative index takes its side's mean row, which gives the mean score over that mode."""
+    """A negative index takes its factor's mean row, which gives the mean score over that mode."""
     indices = np.asarray(cells, np.int32)
     scores, rest = np.empty(indices.shape[1]), np.arange(indices.shape[1])
-    if all(isinstance(side, list) and len(side) == 1 for side in sides):
-        _multiply(indices, [next(iter(side)).rows for side in sides], scores)
+    if all(isinstance(factor, list) and len(factor) == 1 for factor in factors):
+        _multiply(indices, [next(iter(factor)).rows for factor in factors], scores)
         rest = np.flatnonzero(indices.min(axis=0) < 0)
     step = max(batch // means[0].nbytes, 1)
     for which in (rest[start : start + step] for start in range(0, len(rest), step)):
-        found, factors = np.empty(len(which)), []
-        for index, side, mean in zip(indices[:, which], sides, means, strict=True):
-            factors.append(rows_at(np.maximum(index, 0), side))
-            factors[-1][index < 0] = mean
-        _multiply(np.tile(np.arange(len(which), dtype=np.int32), (len(sides), 1)), factors, found)
+        found, gathered = np.empty(len(which)), []
+        for index, factor, mean in zip(indices[:, which], factors, means, strict=True):
+            gathered.append(rows_at(np.maximum(index, 0), factor))
+            gathered[-1][index < 0] = mean
+        _multiply(np.tile(np.arange(len(which), dtype=np.int32), (len(factors), 1)), gathered, found)
         scores[which] = found
     return scores
 
@@ -75,10 +72,10 @@ def _products(indices: Array, factors: tuple[Array, ...], out: Array, line: Lane
         out[e] = total(sums) + rest
 
 
-def score_job(sides: Sequence[Side], cells: str, blocks: int, folder: str, memory: int) -> Job:
+def score_job(factors: Sequence[StoredFactor], cells: str, blocks: int, folder: str, memory: int) -> Job:
     """Reads `cells` blocks, which hold a row of `indices` for each mode, and writes `scores`."""
-    arguments, peak = scoring_arguments(sides, memory)
-    inputs, mapper = {"cells": cells} | folders_of(sides), reference(score_block)
+    arguments, peak = scoring_arguments(factors, memory)
+    inputs, mapper = {"cells": cells} | folders_of(factors), reference(score_block)
     return Job("Score", "the cells", folder, mapper, blocks, inputs=inputs, arguments=arguments, peak=peak)
 
 

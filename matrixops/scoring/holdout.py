@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.ingest import axes, rows
+from matrixops.ingest import legends, rows
 from matrixops.ingest.finishing import describe, measure, summarize
 from matrixops.job import Context, Job, Runner, reference
 from matrixops.matrix import Matrix
-from matrixops.scoring.cells import Side, folders_of, read_factors, score, scoring_arguments
+from matrixops.scoring.cells import folders_of, read_factors, score, scoring_arguments
 from matrixops.sgd.strata import scramble
 from matrixops.storage.blocks import Block
+from matrixops.tiling import StoredFactor
 
 SHARE = 0.1
 SLICE_BYTES = 2**20  # of a block's entries at a time
@@ -39,7 +40,7 @@ def is_held(cells: Sequence[Array], seed: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Split:
+class Holdout:
     matrix: Matrix  # the whole data
     seed: int
 
@@ -56,25 +57,25 @@ class Split:
         training = describe(store, blocks, matrix.cuts, matrix.dtype, matrix.dense, details)
         if not training.squares:
             raise too_small(matrix)
-        axes.copy_axes(store, matrix, store, folder)
+        legends.copy_legends(store, matrix, store, folder)
         training.save(store, f"{folder}/matrix")
 
     def _has_means(self) -> bool:
-        """Where signs are mixed, a mean near zero is nothing to divide by."""
+        """The stand-in divides by the mean, so that must be well away from zero."""
         matrix = self.matrix
         offset = abs(matrix.total) > math.sqrt(matrix.squares * matrix.entries) / 2
         return matrix.dense and (matrix.minimum >= 0 or offset)
 
     def error(
-        self, runner: Runner, training: str, sides: Sequence[Side], squares: float, folder: str
+        self, runner: Runner, training: str, factors: Sequence[StoredFactor], squares: float, folder: str
     ) -> float:
         """The relative error on the held-out cells. `squares` is the squared norm of the whole approximation.
 
         In sparse data, holding out a zero changes nothing, so the fit cannot tell which zeros were chosen.
         Their expected error is SHARE of that of all zeros, which follows from `squares` without a visit.
         """
-        inputs = folders_of(sides) | {"training": training}
-        given, peak = scoring_arguments(sides, runner.memory)
+        inputs = folders_of(factors) | {"training": training}
+        given, peak = scoring_arguments(factors, runner.memory)
         job = self._job("Score", "the held-out cells", folder, compare, add_up, inputs, **given)
         runner.run([replace(job, peak=job.peak + peak)])
         error, held, visited = runner.store.read(folder, "sums")["sums"].tolist()

@@ -17,8 +17,9 @@ from matrixops.job import Context, Job, reference
 from matrixops.kernels.compiling import kernel
 from matrixops.kernels.rows import Tiles
 from matrixops.kernels.vectors import Lanes, lanes, load, maximum, store, total, zero
-from matrixops.scoring.cells import Side, folders_of
+from matrixops.scoring.cells import folders_of
 from matrixops.storage.blocks import Block
+from matrixops.tiling import StoredFactor
 
 Array = np.ndarray
 Seen = tuple[Array, Array]  # indptr, and each row's items in rising order
@@ -43,8 +44,8 @@ class Lists(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    users: Side
-    items: Side
+    users: StoredFactor
+    items: StoredFactor
     weights: list[float]  # of each column: the product of the rows of a tensor's fixed modes
     top: int
     seen: list[tuple[str, Sequence[int]]]  # the folder and the row cuts of each matrix whose entries are seen
@@ -84,10 +85,10 @@ def ranking_jobs(request: Request, folder: str, memory: int) -> list[Job]:
 def rank_span(context: Context, index: int) -> None:
     given = context.arguments
     start, stop = given["spans"][index]
-    users = Side(**given["users"]).rows(context.store, start, stop)
+    users = StoredFactor(**given["users"]).rows(context.store, start, stop)
     users = users * np.array(given["weights"], users.dtype)
     seen = _seen(context, start, stop)
-    tiles = Side(**given["items"]).whole(context, given["broadcast"])
+    tiles = StoredFactor(**given["items"]).whole(context, given["broadcast"])
     items, scores = best_unseen(users, tiles, seen, given["top"])
     row, rank = np.nonzero(found := items >= 0)
     best = {"rows": row + start, "items": items[found], "ranks": rank + 1, "scores": scores[found]}

@@ -7,11 +7,10 @@ from functools import partial
 
 import luigi
 
-from matrixops.budget import format_size
 from matrixops.errors import Refusal
 from matrixops.ingest import Needs, Reading, fingerprint, ingest
 from matrixops.ingest.folders import INGESTED, Ingested
-from matrixops.ingest.source import check_rows, check_shape
+from matrixops.ingest.source import check_shape
 from matrixops.ingest.synthetic import KRONECKER_CELLS, KRONECKER_SHAPE, Recipe, generate
 from matrixops.matrix import MAX_SIZE, Layout, Matrix
 from matrixops.runs.identity import Identity, Input
@@ -96,9 +95,6 @@ class Generate(BlocksTask):
 
     def work(self, runner: Session, identity: Identity, memory: int) -> None:
         main, side = self.recipes()
-        check_rows("--shape", main.shape[0], memory)
-        if (need := 8 * main.rank * (sum(main.shape) + (self.coupled_size or 0))) > runner.memory:
-            raise Refusal(f"The planted factors take {format_size(need)}. Raise --memory above that.")
         layout = Layout(memory, main.rank or USUAL_RANK, "float64")
         if side:  # first, because the main data marks the task as done
             generate(runner, side, layout, f"{SIDE}/{INGESTED}")

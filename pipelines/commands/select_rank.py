@@ -16,7 +16,7 @@ from matrixops.phases import Limits
 from matrixops.runs.checkpoints import BLOCKS
 from matrixops.runs.folder import RANKS, RESULT, RunFolder
 from matrixops.runs.identity import Identity, edition_of
-from matrixops.scoring.holdout import SHARE, Split, too_small
+from matrixops.scoring.holdout import SHARE, Holdout, too_small
 from matrixops.storage import blocks
 from matrixops.store import FileStore
 from pipelines.commands.base import GoalTask
@@ -166,7 +166,7 @@ class SelectRank(ReadingOptions, GoalTask):
         fit = self.fits[max(self.fits)]
         matrix = setup.ingest(session, model := fit.model(), f"{WHOLE}/{INGESTED}")
         if not self.validates:
-            Split(matrix, model.seed).write_training(session, f"{TRAINING}/{INGESTED}")
+            Holdout(matrix, model.seed).write_training(session, f"{TRAINING}/{INGESTED}")
         if not FileStore(self.place).files.checks:  # a fit would refuse damaged input; here it is rebuilt
             Ingested.open(fit.data).verify()
         return matrix
@@ -187,14 +187,14 @@ class SelectRank(ReadingOptions, GoalTask):
         folder, work = (f"{BLOCKS}/{name}-{result_fingerprint(run)}" for name in ("score", "scoring"))
         if not store.has(folder):
             fitted, training = open_result(run), store.path(f"{TRAINING}/{INGESTED}/blocks")
-            split = Split(replace(matrix, folder=store.path(matrix.folder)), fitted.model.seed)
+            holdout = Holdout(replace(matrix, folder=store.path(matrix.folder)), fitted.model.seed)
             wide = (each.astype("float64") for each in fitted.model.mode_matrices(fitted.solution))
             with self.session(FileStore(store.path(work))) as session:
                 squares = fitted.compute(
                     session, {"squares": product(M.T @ M for M in wide).sum()}, "squares"
                 )
                 norm = squares["squares"].array(session.store).item()
-                error = split.error(session, training, fitted.mode_matrices(session), norm, "errors")
+                error = holdout.error(session, training, fitted.mode_matrices(session), norm, "errors")
             with store.publish(folder) as write:
                 write("error", 0, blocks.from_json(error))
         if store.has(work):

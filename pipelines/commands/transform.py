@@ -9,7 +9,7 @@ import numpy as np
 
 from matrixops.arrow import to_arrow
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import axis_of, locate
+from matrixops.ingest.legends import legend_of, locate
 from matrixops.matrix import Matrix
 from matrixops.storage.stores import Store, Stored
 from pipelines.commands.serving import ServingTask, Table
@@ -36,7 +36,7 @@ class Transform(ServingTask):
         if fault := next(filter(None, (self.unshared(fitted, new, mode) for mode in known)), None):
             raise Refusal(fault)
         if self.transpose is None:
-            _check_not_turned(axis_of(store, new, 0).ids, new.details["shared"][1], fitted)
+            _check_not_turned(legend_of(store, new, 0).ids, new.details["shared"][1], fitted)
         if empty := new.details["empty"][0]:
             log.warning(
                 "%s of %s rows have no entry that the model knows.", f"{empty:,}", f"{new.shape[0]:,}"
@@ -66,8 +66,8 @@ def _check_not_turned(rows: np.ndarray | None, shared: int, fitted: Fitted) -> N
 
 
 def _keys(store: Store, new: Matrix, output: Output) -> dict[str, Any]:
-    axis = axis_of(store, new, 0)
-    keys = {"id": np.arange(new.shape[0]) if axis.ids is None else axis.ids, "name": axis.names}
+    legend = legend_of(store, new, 0)
+    keys = {"id": np.arange(new.shape[0]) if legend.ids is None else legend.ids, "name": legend.names}
     return {heading: output.texts(column) for heading, column in keys.items() if column is not None}
 
 

@@ -20,8 +20,8 @@ from matrixops.planner import plan
 from matrixops.runs.checkpoints import BLOCKS
 from matrixops.runs.folder import DATA
 from matrixops.runs.identity import Record, edition_of
-from matrixops.scoring.cells import Side
 from matrixops.storage.stores import Store, Stored
+from matrixops.tiling import StoredFactor
 from pipelines.models.base import Model, Solution, model_name
 from pipelines.models.options import options_of
 from pipelines.summary import Modes, Summary
@@ -99,12 +99,12 @@ class Fitted:
             factors[name] = stored(name, (height, rows.shape[1]), rows.dtype.name, varies=False)
         return Solution(data("X", self.matrix), factors, self.summary)
 
-    def mode_matrices(self, runner: Runner) -> list[Side]:
+    def mode_matrices(self, runner: Runner) -> list[StoredFactor]:
         """The model's, stored for the jobs that score cells."""
         matrices = [each.astype(self.model.dtype) for each in self.model.mode_matrices(self.solution)]
         found = self.compute(runner, {f"side{mode}": m for mode, m in enumerate(matrices)}, f"{BLOCKS}/sides")
         return [
-            Side(*at.address, each.shape[0].cuts, int(each.shape[1]), each.dtype)  # type: ignore[union-attr]
+            StoredFactor(*at.address, each.shape[0].cuts, int(each.shape[1]), each.dtype)  # type: ignore[union-attr]
             for at, each in zip(found.values(), matrices, strict=True)
         ]
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Legend
 from matrixops.ingest.folders import Ingested, is_ingested
+from matrixops.ingest.legends import Legend
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers import arrays, paths
 from matrixops.ingest.readers.lines import Text

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Legend
+from matrixops.ingest.legends import Legend
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.arrays import loading
 from matrixops.ingest.readers.columns import Selection, converter, fractional_ids, numbers, table_columns

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Legend
+from matrixops.ingest.legends import Legend
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.columns import (
     Selection,

@@ -9,7 +9,7 @@ import numpy as np
 
 from matrixops.errors import Refusal
 from matrixops.ingest import rows
-from matrixops.ingest.axes import Legend
+from matrixops.ingest.legends import Legend
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.arrays import check_compressed, check_numbers, choose, dense_chunks, loading
 from matrixops.ingest.source import Chunk, Input

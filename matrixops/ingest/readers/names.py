@@ -3,7 +3,7 @@
 import re
 
 from matrixops.errors import Refusal
-from matrixops.ingest.axes import Legend
+from matrixops.ingest.legends import Legend
 from matrixops.ingest.readers.lines import MARK, Text, not_text
 from matrixops.ingest.source import log
 

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from matrixops.ingest import mode_names
-from matrixops.ingest.axes import axis_of
+from matrixops.ingest.legends import legend_of
 from matrixops.matrix import Matrix
 from matrixops.runs.state import State
 from matrixops.storage.stores import Store, Stored
@@ -31,8 +31,10 @@ class Mode:
     @classmethod
     def open(cls, store: Store, folder: str, mode: int) -> "Mode":
         matrix = Matrix.open(store, folder)
-        axis, of_tensor = axis_of(store, matrix, mode), len(matrix.shape) > 2
-        return cls(headings_of(mode_names(matrix))[mode], matrix.shape[mode], of_tensor, axis.ids, axis.names)
+        legend, of_tensor = legend_of(store, matrix, mode), len(matrix.shape) > 2
+        return cls(
+            headings_of(mode_names(matrix))[mode], matrix.shape[mode], of_tensor, legend.ids, legend.names
+        )
 
     def ids_at(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.ids is None else self.ids[rows]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from matrixops.ingest import Needs, Reading, ids, ingest
-from matrixops.ingest.axes import axis_of
+from matrixops.ingest.legends import legend_of
 from matrixops.matrix import Layout, Matrix
 from matrixops.store import FileStore
 from tasks.engines.local import LocalEngine
@@ -44,7 +44,7 @@ class Loaded:
         return ids(self.store, self.matrix, mode).tolist()
 
     def names(self, mode):
-        return axis_of(self.store, self.matrix, mode).names.tolist()
+        return legend_of(self.store, self.matrix, mode).names.tolist()
 
     def bits(self):
         matrix = self.matrix

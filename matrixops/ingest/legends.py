@@ -63,23 +63,23 @@ def read_legend(store: Store, folder: str, mode: int, present: list[str]) -> Leg
     )
 
 
-def axis_of(store: Store, matrix: Matrix, mode: int) -> Legend:
+def legend_of(store: Store, matrix: Matrix, mode: int) -> Legend:
     present = matrix.details["axes"][mode] if "axes" in matrix.details else []
     return read_legend(store, f"{posixpath.dirname(matrix.folder)}/ids", mode, present)
 
 
 def ids(store: Store, matrix: Matrix, mode: int) -> np.ndarray:
     """The user's id for each index: int64, or an object array of strings."""
-    found = axis_of(store, matrix, mode).ids
+    found = legend_of(store, matrix, mode).ids
     return np.arange(matrix.shape[mode], dtype=np.int64) if found is None else found
 
 
-def copy_axes(source: Store, matrix: Matrix, store: Store, folder: str) -> None:
+def copy_legends(source: Store, matrix: Matrix, store: Store, folder: str) -> None:
     """Give the matrix below `folder` the ids and names of this one."""
     if any(matrix.details["axes"]) and not store.has(f"{folder}/ids"):
         with store.publish(f"{folder}/ids") as write:
             for mode in range(len(matrix.shape)):
-                write_legend(write, mode, axis_of(source, matrix, mode))
+                write_legend(write, mode, legend_of(source, matrix, mode))
 
 
 def mode_names(matrix: Matrix) -> list[str]:
