@@ -46,8 +46,10 @@ def averaging(_: Path, size: float) -> Iterator[Row]:
 def _worker(data: Entries, start: list[np.ndarray], worker: int) -> tuple[np.ndarray, ...]:
     indices = np.stack([i[worker::WORKERS] for i in data.indices], axis=1).astype(np.uint32)
     values, factors = data.values[worker::WORKERS].astype(np.float32), tuple(map(np.copy, start))
-    paces, zeros = tuple(np.ones((len(factor), 4), np.float32) for factor in factors), np.zeros(3, np.float32)
-    numbers = np.array(kernels.Numbers(step=2 * STEP), np.float32)
+    rates, zeros = tuple(np.ones((len(factor), 4), np.float32) for factor in factors), np.zeros(3, np.float32)
+    numbers = np.array(kernels.Numbers(step_size=2 * STEP), np.float32)
     order, width = runs(len(values), [worker]), lanes(factors[0].shape[1])
-    kernels.descend(indices, values, order, factors, None, paces, zeros, zeros, numbers, None, False, width)
+    kernels.descend(
+        indices, values, order, factors, None, rates, zeros, zeros, numbers, None, False, width, None
+    )
     return factors

@@ -83,21 +83,24 @@ def _batches(X: Piece, others: Sequence[Tiles], width: int) -> Iterator[tuple[sl
 
 def observed_rows(
     X: Piece, *others: Tiles, l1: list[float], l2: list[float], l2_each: list[float],
-    nonnegative: list[bool], simplex: list[bool], mean: float,
+    nonnegative: list[bool], simplex: list[bool], mean: float, centres: list[float] | None = None,
 ) -> Array:  # fmt: skip
     """The lists have an item for each unknown. Further columns of `others` are offsets, which add up.
 
-    `l2_each` is charged for each entry, and the unknowns marked in `simplex` sum to 1.
+    `l2_each` is charged for each entry, and the unknowns marked in `simplex` sum to 1. The penalties pull
+    unknowns to their `centres`, which must be 0 for those that are constrained.
     """
     first = next(iter(others[0])).rows
     terms, out = _terms(len(l1), l1, l2, nonnegative), np.zeros((rows.height(to_block(X)), len(l1)))
     each, summing = np.array(l2_each, np.float64), np.array(simplex, np.float64)
     for span, indptr, values, design in _batches(X, others, first.shape[1]):
         values -= mean + design[:, len(l1) :].sum(axis=1)
+        if centres:
+            values -= design[:, : len(l1)] @ centres
         _observed_rows(indptr, values, design, terms, each, summing, out[span], Space.of(len(l1)))
     if any(simplex):
         out[:, simplex] /= out[:, simplex].sum(axis=1, keepdims=True)
-    return out.astype(first.dtype, copy=False)
+    return (out + centres if centres else out).astype(first.dtype, copy=False)
 
 
 @kernel

@@ -17,12 +17,12 @@ ITERATIONS = "iterations"
 KEPT = 2
 
 
-def stage(step: int) -> str:
-    return f"{ITERATIONS}/{step:06d}"
+def stage(step: int, root: str = ITERATIONS) -> str:
+    return f"{root}/{step:06d}"
 
 
-def checkpoint(step: int) -> str:
-    return f"{stage(step)}/checkpoint"
+def checkpoint(step: int, root: str = ITERATIONS) -> str:
+    return f"{stage(step, root)}/checkpoint"
 
 
 def finishing(step: int) -> str:
@@ -31,22 +31,30 @@ def finishing(step: int) -> str:
 
 
 class Checkpoints:
-    def __init__(self, store: FileStore) -> None:
-        self.store = store
+    def __init__(self, store: FileStore, root: str = ITERATIONS, kept: int = KEPT) -> None:
+        """Steps that are no part of the run's own series have another `root`."""
+        self.store, self.root, self.kept = store, root, kept
         # The folders of each checkpoint. Its state grows with the history, so it is read only once.
         self._needs: dict[int, set[str]] = {}
         self._unsynced = [BLOCKS]  # written before the first step, and needed by every checkpoint
 
     def _stages(self) -> list[int]:
-        return sorted(int(name) for name in self.store.names(ITERATIONS) if name.isdecimal())
+        return sorted(int(name) for name in self.store.names(self.root) if name.isdecimal())
 
     def steps(self) -> list[int]:
-        return [step for step in self._stages() if self.store.has(checkpoint(step))]
+        return [step for step in self._stages() if self.store.has(checkpoint(step, self.root))]
 
     def read(self, step: int) -> tuple[State, dict[str, Any]]:
         """The state, and what the jobs up to it cost."""
-        saved = blocks.to_json(self.store.read(checkpoint(step), "state"))
+        saved = blocks.to_json(self.store.read(checkpoint(step, self.root), "state"))
         return State.from_json(saved["state"]), saved["costs"]
+
+    def newest_whole(self) -> State | None:
+        """After forgetting the checkpoints that need a folder which a repair has removed."""
+        for folder in set().union(*map(self._folders, self._readable())):
+            if not self.store.has(folder):
+                self.forget(folder)
+        return self.read(steps[-1])[0] if (steps := self.steps()) else None
 
     def verify(self, step: int) -> State:
         state = self.read(step)[0]
@@ -57,7 +65,7 @@ class Checkpoints:
 
     def save(self, state: State, source: Store, costs: dict[str, Any]) -> None:
         """Publish a checkpoint, with a copy of what `source` holds only in memory."""
-        folder = checkpoint(state.step)
+        folder = checkpoint(state.step, self.root)
         if not self.store.has(folder):
             with self.store.publish(folder) as write:
 
@@ -83,7 +91,7 @@ class Checkpoints:
 
     def _folders(self, step: int) -> set[str]:
         if step not in self._needs:
-            self._needs[step] = {checkpoint(step), *self.read(step)[0].folders}
+            self._needs[step] = {checkpoint(step, self.root), *self.read(step)[0].folders}
         return self._needs[step]
 
     def _readable(self) -> list[int]:
@@ -95,22 +103,24 @@ class Checkpoints:
                 steps.append(step)
             except DamagedBlock as error:
                 log.warning("%s Dropping that checkpoint.", error)
-                self.store.remove(checkpoint(step))
+                self.store.remove(checkpoint(step, self.root))
         return steps
 
     def prune(self, reached: int) -> None:
         """Remove what the newest checkpoints do not need, from the stages up to `reached`."""
         steps = self._readable()
-        for step in steps[:-KEPT]:  # first, so that no checkpoint outlives its blocks
-            self.store.remove(checkpoint(step))
-        self._needs = {step: self._needs[step] for step in steps[-KEPT:]}
+        for step in steps[: -self.kept]:  # first, so that no checkpoint outlives its blocks
+            self.store.remove(checkpoint(step, self.root))
+        self._needs = {step: self._needs[step] for step in steps[-self.kept :]}
         used = {finishing(reached)}.union(*self._needs.values())
         for step in self._stages():
             if step > reached:
                 continue
-            folders = {f"{stage(step)}/{name}" for name in self.store.names(stage(step))}
+            folders = {
+                f"{stage(step, self.root)}/{name}" for name in self.store.names(stage(step, self.root))
+            }
             kept = {folder for folder in folders if any(f"{path}/".startswith(f"{folder}/") for path in used)}
-            for unused in folders - kept if kept else [stage(step)]:
+            for unused in folders - kept if kept else [stage(step, self.root)]:
                 self.store.remove(unused)
 
     def forget(self, folder: str) -> None:
@@ -118,4 +128,4 @@ class Checkpoints:
         self.store.remove(folder)
         for step in self._readable():
             if folder in self._folders(step):
-                self.store.remove(checkpoint(step))
+                self.store.remove(checkpoint(step, self.root))

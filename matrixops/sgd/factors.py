@@ -7,19 +7,24 @@ import numpy as np
 
 from matrixops import arrays
 from matrixops.job import Context, Job, Runner, reference
-from matrixops.sgd.problem import Problem, bias_name, pace_name
+from matrixops.sgd.problem import Problem, bias_name, rates_name
 from matrixops.sgd.projections import constrain
+from matrixops.sgd.spectral import Components
 from matrixops.sgd.strata import rows_of
-from matrixops.storage.blocks import Block
+from matrixops.sgd.subspaces import read_basis
 from matrixops.storage.stores import Stored
 
 MATRIX_START = 0.1  # of a factor's unit: rows with few entries never lose the noise that they start with
 TENSOR_START = 0.7  # zero attracts the components of a tensor
 
 
-def random_start(runner: Runner, problem: Problem, folder: str) -> dict[str, Stored]:
-    fields = reference(draw), problem.d, None, 0, problem.inputs, {"problem": problem.json}
-    runner.run([Job("Start", "random factors", folder, *fields, problem.block_bytes)])
+def new_factors(runner: Runner, problem: Problem, found: Components | None, folder: str) -> dict[str, Stored]:
+    """Random, except for the components that were `found`."""
+    bases, transforms, weights, peak = found or Components("", {}, [], 0)
+    inputs, peak = problem.inputs | dict.fromkeys(transforms, bases), problem.block_bytes + peak
+    arguments = {"problem": problem.json, "transforms": transforms, "weights": weights}
+    label = f"{'spectral' if found else 'random'} factors"
+    runner.run([Job("Start", label, folder, reference(draw), problem.d, None, 0, inputs, arguments, peak)])
     return {name: Stored(folder, name, problem.d) for name in problem.stored_names(problem.factors)}
 
 
@@ -29,36 +34,45 @@ def draw(context: Context, block: int) -> None:
         rows = rows_of(block, factor.size, problem.d)
         values = arrays.empty((len(rows), problem.rank), problem.dtype)
         np.random.default_rng([problem.seed, which, block]).random(dtype=values.dtype, out=values)
-        part = next(part for part in problem.parts if name in part.factors)
-        order = sum(not problem.factors[other].centre for other in part.factors)
-        if factor.simplex:
+        data = next(data for data in problem.data_sets if name in data.factors)
+        order = sum(not problem.factors[other].centre for other in data.factors)
+        if name in context.arguments["transforms"]:
+            _plant(context, name, block, values)
+        elif factor.simplex:
             values *= 2 * factor.unit
         elif factor.centre:
             values += factor.centre - 0.5
         elif problem.positive_start:
             values *= values  # so that the components differ more
             values *= 3 * factor.unit * problem.rank ** (-0.5 / order)
+            if name == problem.main.factors[0] and problem.main.average < 0 and not problem.nonnegative:
+                values *= -1
         else:
             values -= 0.5
             values *= 12**0.5 * factor.unit * (MATRIX_START if order == 2 else TENSOR_START)
-        if part.zeros and name not in problem.main.factors and not factor.simplex:
+        if data.zeros and name not in problem.main.factors and not factor.simplex:
             # Predictions start at the size of the average cell, which is far below that of an entry.
-            cells = math.prod(problem.factors[other].size for other in part.factors)
-            values *= (part.entries / cells) ** (1 / (part.order - 1))
-        values[~context.read(pace_name(name), block)["trained"]] = factor.centre
-        for stored, made in starting_blocks(problem, name, rows, values).items():
-            context.write(stored, block, made)
+            cells = math.prod(problem.factors[other].size for other in data.factors)
+            values *= (data.entries / cells) ** (1 / (data.order - 1))
+        values[~context.read(rates_name(name), block)["trained"]] = factor.centre
+        if problem.has_level:
+            values[:, 0] = factor.level or values[:, 0] * problem.first_share(name) ** 0.5
+        constrain(problem, name, values)
+        context.write(name, block, {"values": values, "rows": rows})
+        if factor.biased:
+            context.write(bias_name(name), block, {"values": np.zeros_like(values[:, :1]), "rows": rows})
 
 
-def starting_blocks(
-    problem: Problem, name: str, rows: np.ndarray, values: np.ndarray, offsets: np.ndarray | None = None
-) -> dict[str, Block]:
-    constrain(problem, name, values)
-    made = {name: {"values": values, "rows": rows}}
-    if problem.factors[name].biased:
-        offsets = np.zeros((len(rows), 1), problem.dtype) if offsets is None else offsets
-        made[bias_name(name)] = {"values": offsets, "rows": rows}
-    return made
+def _plant(context: Context, name: str, block: int, values: np.ndarray) -> None:
+    """Replace uniform numbers by the spectral components, with noise that keeps weak ones from zero."""
+    problem, weights = Problem.of(context), np.array(context.arguments["weights"])
+    units = [problem.factors[other].unit for other in problem.main.factors]
+    found, sizes = slice(problem.rank - len(weights), None), np.zeros(problem.rank)
+    sizes[found] = (weights / math.prod(units)) ** (1 / len(units))
+    values -= 0.5
+    values *= np.sqrt(12 * np.maximum(TENSOR_START**2 - sizes**2, 0.01))
+    values[:, found] += read_basis(context, name, block) * sizes[found]
+    values *= problem.factors[name].unit
 
 
 def in_order(

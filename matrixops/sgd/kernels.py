@@ -1,4 +1,4 @@
-"""The loops over a cell's entries. `factors`, `biases` and `paces` hold one block for each mode."""
+"""The loops over a patch's entries. `factors`, `biases` and `rates` hold one block for each mode."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,8 @@ import numpy as np
 from matrixops.kernels.compiling import bare_kernel as kernel
 from matrixops.kernels.vectors import Lanes, load, maximum, prefetch, store, total, zero
 
-PACE, BIAS_PACE, BIAS_SHARE, COUNT = range(4)  # the columns of a block of paces
+RATE, BIAS_RATE, BIAS_SHARE, COUNT = range(4)  # the columns of a block of rates
+SHARE, DECAY, CENTRE = range(3)  # a component's share of the step, multiple of the L2 weight, and centre
 AHEAD = np.uint64(12)
 
 Array = np.ndarray
@@ -17,25 +18,28 @@ Blocks = tuple[Array, ...]
 class Numbers(NamedTuple):
     """They reach descend() as an array of the factors' dtype, which keeps its arithmetic in that dtype."""
 
-    step: float  # with the factor 2 of the gradient
+    step_size: float  # with the factor 2 of the gradient
     mean: float = 0
     weight: float = 1
     bias_decay: float = 0
     limit: float = 0  # 1 cuts a step that would overshoot its entry
     one: float = 1
+    error_cap: float = np.inf
 
 
 @kernel
 def descend(
-    indices: Array, values: Array, runs: Array, factors: Blocks, biases: Blocks | None, paces: Blocks,
+    indices: Array, values: Array, runs: Array, factors: Blocks, biases: Blocks | None, rates: Blocks,
     decays: Array, centres: Array, numbers: Array, simplex: int | None, nonnegative: bool, width: Lanes,
+    components: Blocks | None,
 ) -> tuple[float, float]:  # fmt: skip
     """One step for each entry of `runs`. Bit m of `simplex` keeps the rows of mode m on the simplex.
 
-    Returns the sums of the squared errors before each step, and of how far each step moved its prediction.
+    Where components differ, `components` has for each mode the rows SHARE, DECAY and CENTRE.
+    Returns the sums of the losses before each step, and of how far each step moved its prediction.
     """
     step, mean, weight = numbers[0], numbers[1], numbers[2]
-    bias_decay, limit, one = numbers[3], numbers[4], numbers[5]
+    bias_decay, limit, one, cap = numbers[3], numbers[4], numbers[5], numbers[6]
     modes, ones = len(factors), zero(factors[0], width) + 1
     errors = moves = 0.0
     for run in range(len(runs)):
@@ -46,15 +50,20 @@ def descend(
             for m in range(modes):
                 prefetch(factors[m], indices[ahead, m], 0, width)
                 row = load(factors[m], indices[p, m], 0, width)
-                added = before * before * paces[m][indices[p, m], PACE]
+                added = before * before * rates[m][indices[p, m], RATE]
+                if components is not None:
+                    added = added * load(components[m], SHARE, 0, width)
                 gains = gains * row * row + added if m else added
                 before = before * row
                 if biases is not None:
                     error -= biases[m][indices[p, m], 0]
-                    gain += paces[m][indices[p, m], BIAS_PACE]
+                    gain += rates[m][indices[p, m], BIAS_RATE]
             error -= total(before)
             gain = (gain + total(gains)) * step * weight  # the share of the error that the step would remove
             push = weight * error
+            if abs(error) > cap:
+                push = weight * cap if error > 0 else -weight * cap
+                errors -= (abs(np.float64(error)) - cap) ** 2
             if gain * limit > one:
                 push /= gain
             errors += np.float64(error) ** 2
@@ -63,16 +72,21 @@ def descend(
             before = ones
             for m in range(modes):
                 i = indices[p, m]
-                row, others, rate = load(factors[m], i, 0, width), before, step * paces[m][i, PACE]
+                row, others, rate = load(factors[m], i, 0, width), before, step * rates[m][i, RATE]
                 for later in range(m + 1, modes):
                     others = others * load(factors[later], indices[p, later], 0, width)
                 before = before * row
                 lost = min(rate * decays[m], one)
-                row = row * (one - lost) + lost * centres[m] + others * rate * push
+                if components is None:
+                    row = row * (one - lost) + lost * centres[m] + others * rate * push
+                else:
+                    share, decay = load(components[m], SHARE, 0, width), load(components[m], DECAY, 0, width)
+                    away = row + load(components[m], CENTRE, 0, width) * -one
+                    row = row + (away * decay * -lost + others * rate * push) * share
                 store(factors[m], i, 0, maximum(0, row) if nonnegative else row)
                 if biases is not None:
-                    rate = step * paces[m][i, BIAS_PACE]
-                    kept = max(one - rate * bias_decay * paces[m][i, BIAS_SHARE], one - one)
+                    rate = step * rates[m][i, BIAS_RATE]
+                    kept = max(one - rate * bias_decay * rates[m][i, BIAS_SHARE], one - one)
                     biases[m][i, 0] = biases[m][i, 0] * kept + rate * push
             if simplex is not None:
                 for m in range(modes):
@@ -83,10 +97,16 @@ def descend(
 
 @kernel
 def squared_errors(
-    indices: Array, values: Array, factors: Blocks, biases: Blocks | None, mean: float, width: Lanes
-) -> tuple[float, float]:
-    """The sums of the squared errors and of the squared products."""
-    errors = products = 0.0
+    indices: Array,
+    values: Array,
+    factors: Blocks,
+    biases: Blocks | None,
+    mean: float,
+    cap: float,
+    width: Lanes,
+) -> tuple[float, float, float]:
+    """The sums of the squares of the errors, of their data_sets beyond `cap`, and of the products."""
+    errors = excess = products = 0.0
     for p in range(np.uint64(len(values))):
         ahead = min(p + AHEAD, np.uint64(len(values) - 1))
         error, product = values[p] - mean, zero(factors[0], width) + 1
@@ -97,8 +117,9 @@ def squared_errors(
                 error -= biases[m][indices[p, m], 0]
         explained = np.float64(total(product))
         errors += (error - explained) ** 2
+        excess += max(abs(error - explained) - cap, 0) ** 2
         products += explained**2
-    return errors, products
+    return errors, excess, products
 
 
 @kernel

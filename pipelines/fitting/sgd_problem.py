@@ -1,20 +1,26 @@
 """From FlexiFaCT's options and data to the problem that its jobs solve."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from matrixops.errors import Refusal
+from matrixops.job import Runner
 from matrixops.matrix import Matrix
-from matrixops.sgd.problem import Factor, Part, Problem, entry_bytes, row_bytes
+from matrixops.sgd.problem import FOLDER, DataSet, FactorSpec, Problem, entry_bytes, row_bytes
+from matrixops.sgd.tails import bulk, moments
+from pipelines.fitting.starts import earlier_summary
 from pipelines.models.base import factor_names
 from pipelines.models.flexifact import FlexiFaCTModel
 
-MAX_CELLS = 2**20
+MAX_PATCHES = 2**20
 VALIDATION = 0.05
 SAMPLE = (50, 100_000)  # entries held out by default: fewer tell nothing, and more tell no more
+MATRIX_OFFSET = 1  # standard deviations of the mean from zero, beyond which the first component carries it
+TENSOR_OFFSET = 5  # below it, positive factors explain the mean better
 
 
-class Side(NamedTuple):
+class SideData(NamedTuple):
     matrix: Matrix
     main_mode: int  # the shared mode, in each data set
     mode: int
@@ -44,54 +50,97 @@ def shared_modes(main: list[str], side: list[str], chosen: str) -> tuple[int, in
     return mode, side.index(main[mode]) if main[mode] in matches else 0
 
 
-def pose(model: FlexiFaCTModel, matrix: Matrix, side: Side | None, memory: int) -> Problem:
+def pose(
+    runner: Runner, model: FlexiFaCTModel, matrix: Matrix, side: SideData | None, memory: int
+) -> Problem:
     names = factor_names(len(matrix.shape))
     sizes, side_names = dict(zip(names, matrix.shape, strict=True)), []
     if side:
         side_names = list("ABCDEFG"[: len(side.matrix.shape) - 1])
         side_names.insert(side.mode, names[side.main_mode])
         sizes |= dict(zip(side_names, side.matrix.shape, strict=True))
-    simplex = model.simplex_by_factor()
-    if unknown := simplex.keys() - sizes.keys():
+    if unknown := model.simplex_by_factor().keys() - sizes.keys():
         raise Refusal(f"--simplex names {min(unknown)}, and the factors of this fit are {', '.join(sizes)}.")
-    matrices = [matrix, *([side.matrix] if side else [])]
-    d = _blocks(model, matrices, sum(sizes.values()), memory)
+    d = _blocks(model, [matrix, *([side.matrix] if side else [])], sum(sizes.values()), memory)
 
-    mean = matrix.total / matrix.entries if model.biases else 0.0
-    squares = max(matrix.squares - mean * matrix.total, matrix.squares * 1e-14)
-    held, per_file = _held(model.validation, matrix.entries), _cells_per_file(matrix, d, memory)
-    shared = side.main_mode if side else 0
-    parts = [Part("X", names, shared, matrix.entries, squares, mean, 1.0, False, held, per_file)]
+    def data_set(name: str, factors: list[str], shared: int, matrix: Matrix, is_centred: bool) -> DataSet:
+        is_robust = model.loss == "robust" and model.step is None
+        average, variance, cap = (
+            bulk(runner, matrix, f"{FOLDER}/{name}-histogram") if is_robust else moments(matrix)
+        )
+        mean = average if is_centred else 0.0
+        squares = max(
+            matrix.squares - mean * (2 * matrix.total - mean * matrix.entries), matrix.squares * 1e-14
+        )
+        per_file, explained = _patches_per_file(matrix, d, memory), variance + (average - mean) ** 2
+        return DataSet(
+            name, factors, shared, matrix.entries, squares, mean, 1.0, False, 0.0, per_file,
+            average, math.sqrt(variance), explained, cap,
+        )  # fmt: skip
+
+    X = data_set("X", names, side.main_mode if side else 0, matrix, model.biases)
+    X = replace(X, held=_held(model.validation, matrix.entries))
+    if levels := _levels(model, X):
+        X = replace(X, explained=X.deviation**2)
+    data_sets = [X]
     if side:
-        Y, per_file = side.matrix, _cells_per_file(side.matrix, d, memory)
-        weight = model.coupled_weight or parts[0].power * Y.entries / Y.squares
-        parts.append(
-            Part("Y", side_names, side.mode, Y.entries, Y.squares, 0.0, weight, side.zeros, 0.0, per_file)
+        Y = data_set("Y", side_names, side.mode, side.matrix, False)
+        data_sets.append(
+            replace(Y, weight=model.coupled_weight or X.explained / Y.explained, zeros=side.zeros)
         )
 
-    units = {name: 1 / (model.rank if along == "rows" else sizes[name]) for name, along in simplex.items()}
+    # Noise gives a few values the other sign, so the mean has a say too.
+    has_one_sign = matrix.minimum >= 0 or matrix.maximum <= 0 or 3 * X.average**2 > X.deviation**2
+    positive = model.nonnegative or (has_one_sign and not model.biases and not (levels and X.order == 2))
+    # Positive components carry some of the mean, so beside them the first must be free to leave its level.
+    anchored = bool(levels) and model.l2 is None and not positive
+    settings = model.nonnegative, positive, model.step is not None, model.l1, anchored
+    factors = _factor_specs(model, sizes, data_sets, levels)
+    return Problem(d, model.rank, model.dtype, model.seed, factors, data_sets, *settings)
+
+
+def _levels(model: FlexiFaCTModel, X: DataSet) -> dict[str, float]:
+    """Where the mean dwarfs the variation: a constant for each factor, such that their product is the mean.
+
+    The first component starts there. Steps sized for the mean would be too small to learn the variation.
+    """
+    if model.biases or model.simplex or model.step or (model.nonnegative and X.average < 0):
+        return {}
+    if abs(X.average) <= (MATRIX_OFFSET if X.order == 2 else TENSOR_OFFSET) * X.deviation:
+        return {}
+    if model.is_given and "levels" not in earlier_summary(model.init):  # any component may hold the mean
+        return {}
+    level = abs(X.average) ** (1 / X.order)
+    return dict.fromkeys(X.factors, level) | {X.factors[0]: math.copysign(level, X.average)}
+
+
+def _factor_specs(
+    model: FlexiFaCTModel, sizes: dict[str, int], data_sets: list[DataSet], levels: dict[str, float]
+) -> dict[str, FactorSpec]:
+    simplex, main = model.simplex_by_factor(), data_sets[0].factors
     # With biases, further modes are context: where they say nothing, the model is that of the matrix.
-    centres = {name: 1.0 for name in names[2:] if model.biases and name not in simplex}
+    centres = {name: 1.0 for name in main[2:] if model.biases and name not in simplex}
+    units = {name: 1 / (model.rank if along == "rows" else sizes[name]) for name, along in simplex.items()}
     units |= centres
-    for part in parts:
-        units |= _free_units(part, units, model.rank)
-    factors = {
-        name: Factor(
-            size, units[name], simplex.get(name, ""), model.biases and name in names, centres.get(name, 0.0)
+    for data in data_sets:
+        units |= _free_units(data, units, model.rank)
+    return {
+        name: FactorSpec(
+            size,
+            units[name],
+            simplex.get(name, ""),
+            model.biases and name in main,
+            centres.get(name, 0.0),
+            levels.get(name, 0.0),
         )
         for name, size in sizes.items()
     }
-    # Noise makes a few values of positive data negative, so the mean has a say too.
-    is_positive = matrix.minimum >= 0 or matrix.total > 0.5 * math.sqrt(matrix.squares * matrix.entries)
-    positive = model.nonnegative or (is_positive and not model.biases)
-    settings = model.nonnegative, positive, model.step is not None, model.l1
-    return Problem(d, model.rank, model.dtype, model.seed, factors, parts, *settings)
 
 
-def _free_units(part: Part, known: dict[str, float], rank: int) -> dict[str, float]:
-    """Equal magnitudes for the part's other factors, such that products have the magnitude of the data."""
-    free = [name for name in part.factors if name not in known]
-    rest = math.sqrt(part.squares / part.entries / rank) / math.prod(known.get(n, 1) for n in part.factors)
+def _free_units(data: DataSet, known: dict[str, float], rank: int) -> dict[str, float]:
+    """Equal magnitudes for the other factors, such that their products have the magnitude of the data."""
+    free = [name for name in data.factors if name not in known]
+    rest = math.sqrt(data.explained / rank) / math.prod(known.get(name, 1) for name in data.factors)
     return {name: rest ** (1 / len(free)) for name in free}
 
 
@@ -104,23 +153,23 @@ def _held(validation: float | None, entries: int) -> float:
 def _blocks(model: FlexiFaCTModel, matrices: list[Matrix], rows: int, memory: int) -> int:
     order = max(len(matrix.shape) for matrix in matrices)
     entries = sum(matrix.entries for matrix in matrices)
-    # A worker holds a block of every factor, and sorting a cell takes a few copies of it.
+    # A worker holds a block of every factor, and sorting a patch takes a few copies of it.
     for_factors = math.ceil(rows * row_bytes(model.rank, model.dtype) / (memory / 4))
-    for_cells = max(
+    for_patches = max(
         math.ceil((m.entries * entry_bytes(len(m.shape), m.dtype) / (memory / 16)) ** (1 / len(m.shape)))
         for m in matrices
     )
-    # More blocks feed more threads, while each cell has enough entries to be worth a call.
+    # More blocks feed more threads, while each patch has enough entries to be worth a call.
     for_speed = max(d for d in (1, 2, 4, 8) if d == 1 or entries >= d ** (order + 2) * 2**12)
-    d = model.blocks or max(for_factors, for_cells, for_speed)
-    if d**order > MAX_CELLS:
+    d = model.blocks or max(for_factors, for_patches, for_speed)
+    if d**order > MAX_PATCHES:
         remedy = "Lower --blocks" if model.blocks else "Raise --memory, which allows fewer blocks"
-        raise Refusal(f"{d:,} blocks in {order} modes make more than {MAX_CELLS:,} cells. {remedy}.")
+        raise Refusal(f"{d:,} blocks in {order} modes make more than {MAX_PATCHES:,} patches. {remedy}.")
     return d
 
 
-def _cells_per_file(matrix: Matrix, d: int, memory: int) -> int:
+def _patches_per_file(matrix: Matrix, d: int, memory: int) -> int:
     """As many as make a file that is cheap to read whole, and at least d files for the reducers to share."""
     order = len(matrix.shape)
-    cell_bytes = matrix.entries * entry_bytes(order, matrix.dtype) / d**order
-    return max(min(int(min(memory / 32, 2**24) / cell_bytes), d ** (order - 1)), 1)
+    patch_bytes = matrix.entries * entry_bytes(order, matrix.dtype) / d**order
+    return max(min(int(min(memory / 32, 2**24) / patch_bytes), d ** (order - 1)), 1)

@@ -11,9 +11,9 @@ from matrixops.matrix import Matrix
 from matrixops.runs.checkpoints import BLOCKS
 from matrixops.runs.folder import DATA
 from matrixops.sgd.blocking import blocking_job
-from matrixops.sgd.paces import paces_job
 from matrixops.sgd.problem import Problem, bias_name
-from pipelines.fitting.sgd_problem import Side, pose, shared_modes
+from matrixops.sgd.rates import rates_job
+from pipelines.fitting.sgd_problem import SideData, pose, shared_modes
 from pipelines.fitting.sgd_solver import FlexiFaCTSolver
 from pipelines.fitting.solver import Setup
 from pipelines.models.flexifact import FlexiFaCTModel
@@ -34,21 +34,21 @@ def prepare(model: FlexiFaCTModel, runner: Runner, setup: Setup) -> FlexiFaCTSol
         )
     side, side_folder = _side(model, runner, setup, matrix) if model.coupled is not None else (None, "")
     if not (problem := Problem.open(runner.store)):
-        problem = pose(model, matrix, side, setup.limits.memory)
+        problem = pose(runner, model, matrix, side, setup.limits.memory)
         problem.save(runner.store)
     log.info("Blocks in each mode: %d. Jobs in each epoch: %d.", problem.d, _jobs(problem))
     matrices = [matrix, *([side.matrix] if side else [])]
-    runner.run([*(blocking_job(problem, *part) for part in enumerate(matrices)), paces_job(problem)])
+    runner.run([*(blocking_job(problem, *data) for data in enumerate(matrices)), rates_job(problem)])
 
     # The side data comes last, since it also has the ids that only it mentions.
     modes: Modes = {}
-    for part, folder in zip(problem.parts, (DATA, side_folder), strict=False):
-        modes |= {name: (f"{folder}/matrix", mode) for mode, name in enumerate(part.factors)}
+    for data, folder in zip(problem.data_sets, (DATA, side_folder), strict=False):
+        modes |= {name: (f"{folder}/matrix", mode) for mode, name in enumerate(data.factors)}
     modes |= {bias_name(name): modes[name] for name, factor in problem.factors.items() if factor.biased}
     return FlexiFaCTSolver(model, matrix, problem, modes, setup)
 
 
-def _side(model: FlexiFaCTModel, runner: Runner, setup: Setup, main: Matrix) -> tuple[Side, str]:
+def _side(model: FlexiFaCTModel, runner: Runner, setup: Setup, main: Matrix) -> tuple[SideData, str]:
     """The side data, with the shared mode's ids in the main data's order, and its folder."""
     store, reading = runner.store, model.reading_of("coupled", setup.reading)
     if store.has(f"{COUPLED}/matrix"):  # the file may be gone
@@ -88,7 +88,7 @@ def _side(model: FlexiFaCTModel, runner: Runner, setup: Setup, main: Matrix) -> 
     zeros = matrix.minimum == matrix.maximum
     if zeros and matrix.details["repeats"]:
         matrix, folder = read(replace(model.named_needs, absent="zero"), SUMMED), SUMMED
-    return Side(matrix, main_mode, mode, zeros), folder
+    return SideData(matrix, main_mode, mode, zeros), folder
 
 
 def _jobs(problem: Problem) -> int:

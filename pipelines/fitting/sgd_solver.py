@@ -13,16 +13,18 @@ from matrixops.errors import Failure
 from matrixops.expressions import Axis, stored
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
+from matrixops.runs.checkpoints import Checkpoints, stage
 from matrixops.runs.state import State
 from matrixops.sgd.control import Control
-from matrixops.sgd.factors import in_order, random_start
+from matrixops.sgd.factors import in_order, new_factors
 from matrixops.sgd.objective import Sums, evaluate
 from matrixops.sgd.problem import Problem, bias_name
 from matrixops.sgd.projections import constrain, project_columns
+from matrixops.sgd.spectral import spectral_components
 from matrixops.sgd.strata import rows_of
-from matrixops.sgd.subepoch import Moment, run_subepoch
-from matrixops.storage import blocks
+from matrixops.sgd.subepoch import Position, run_subepoch
 from matrixops.storage.stores import Store, Stored
+from matrixops.store import FileStore
 from pipelines.fitting.solver import Setup
 from pipelines.fitting.starts import Wanted, earlier_summary, given_starts
 from pipelines.models.flexifact import FlexiFaCTModel, FlexiFaCTSummary
@@ -65,11 +67,14 @@ class FlexiFaCTSolver:
         if model.is_given:
             factors = self._given(runner.store, f"{folder}/given")
         else:
-            factors = random_start(runner, problem, f"{folder}/random")
+            found, memory = None, self.setup.limits.memory
+            if model.init == "spectral":
+                found = spectral_components(runner, problem, memory, f"{folder}/spectral")
+            factors = new_factors(runner, problem, found, f"{folder}/random")
         factors = project_columns(runner, problem, factors, f"{folder}/simplex")
         if model.is_given or model.simplex:  # such a start may be far worse than predicting nothing
-            weights = Control.starting(problem, model.step, model.l2, None).weights(problem)
-            sums = evaluate(runner, problem, factors, weights, f"{folder}/objective")[0]
+            settings = Control.starting(problem, model.step, model.l2, None).settings(problem)
+            sums = evaluate(runner, problem, factors, settings, f"{folder}/objective")[0]
         control = Control.starting(problem, model.step, model.l2, sums)
         if model.is_given and (earlier := cast(FlexiFaCTSummary, earlier_summary(model.init))).get(
             "converged"
@@ -125,13 +130,15 @@ class FlexiFaCTSolver:
     def _advance(self, runner: Runner, epoch: Epoch, last: int, folder: str) -> Epoch:
         """Run subepoch `last`. If it diverges, run the epoch up to it again with a smaller step."""
         for attempt in range(MAX_ROLLBACKS):
-            weights = epoch.control.weights(self.problem)
+            settings = epoch.control.settings(self.problem)
             for subepoch in range(0 if attempt else last, last + 1):
-                moment, kept = Moment(epoch.number, subepoch, epoch.holding), epoch.before.values()
+                position, kept = Position(epoch.number, subepoch, epoch.holding), epoch.before.values()
                 name = f"{folder}/subepoch-{epoch.number + 1}-{subepoch + 1}" + (
                     f"-retry{attempt}" * bool(attempt)
                 )
-                factors, sums = run_subepoch(runner, self.problem, epoch.factors, kept, moment, weights, name)
+                factors, sums = run_subepoch(
+                    runner, self.problem, epoch.factors, kept, position, settings, name
+                )
                 epoch = replace(epoch, factors=factors, sums=epoch.sums + sums)
                 if epoch.control.has_diverged(epoch.sums):
                     break
@@ -143,7 +150,9 @@ class FlexiFaCTSolver:
                 )
             epoch = replace(epoch, factors=epoch.before, control=epoch.control.rolled_back(), sums=Sums())
             log.warning(
-                "Epoch %d diverged. Running it again with step %.3g.", epoch.number + 1, epoch.control.step
+                "Epoch %d diverged. Running it again with step %.3g.",
+                epoch.number + 1,
+                epoch.control.step_size,
             )
         raise Failure("FlexiFaCT diverges at any step. Rescale the data, or use --dtype float64.")
 
@@ -155,26 +164,34 @@ class FlexiFaCTSolver:
 
     def finish(self, runner: Runner, state: State, folder: str) -> tuple[State, Summary]:
         problem, control = self.problem, _control(state)
-        closing, weights = control.closing_steps(problem), control.weights(problem)
+        closing, settings = control.closing_step_sizes(problem), control.settings(problem)
         factors = self._close(runner, state, closing, folder).factors
-        sums, sizes = evaluate(runner, problem, factors, weights, f"{folder}/objective")
+        sums, sizes = evaluate(runner, problem, factors, settings, f"{folder}/objective")
         if not math.isfinite(sums.objective):
             raise Failure(f"FlexiFaCT reached {sums.objective}. Rescale the data, or use --dtype float64.")
+        if problem.has_level:
+            sizes[0] = math.inf  # a warm start and new rows look for the mean in the first component
         order = np.arange(problem.rank) if self.model.is_given else np.argsort(-sizes, kind="stable")
         summary: FlexiFaCTSummary = {
-            "relative_error": math.sqrt(sums.error / self.matrix.squares),
-            "rmse": math.sqrt(sums.error / sums.entries),
+            "relative_error": math.sqrt((sums.error + sums.excess) / self.matrix.squares),
+            "rmse": math.sqrt((sums.error + sums.excess) / sums.entries),
             "held_out": [] if self.model.is_given else control.held_out,  # such a start may know the sample
             "relative_noise": control.noise / problem.scale,
             "closing_epochs": len(closing),
             "rollbacks": control.rollbacks,
             "blocks": problem.d,
-            "l2": weights.l2,
+            "l2": settings.l2,
             "main_factors": problem.main.factors,
         }
+        if problem.has_level:
+            summary["levels"] = {name: problem.factors[name].level for name in problem.main.factors}
+        if problem.anchored:
+            summary["level_l2"] = {name: l2 / problem.first_share(name) for name, l2 in settings.l2.items()}
+        if caps := {data.name: data.error_cap for data in problem.data_sets if data.error_cap}:
+            summary["error_caps"] = caps
         if self.model.biases:
-            summary |= {"mean": problem.main.mean, "bias_l2": weights.bias_l2}
-        for side in problem.parts[1:]:
+            summary |= {"mean": problem.main.mean, "bias_l2": settings.bias_l2}
+        for side in problem.data_sets[1:]:
             summary |= {
                 "coupled_factors": side.factors,
                 "coupled_weight": side.weight,
@@ -183,32 +200,25 @@ class FlexiFaCTSolver:
         factors = in_order(runner, problem, factors, order.tolist(), f"{folder}/factors")
         return State(state.step, factors, self.modes, (*state.history[:-1], sums.objective)), summary
 
-    def _close(self, runner: Runner, state: State, steps: list[float], folder: str) -> State:
+    def _close(self, runner: Runner, state: State, step_sizes: list[float], folder: str) -> State:
         """Epochs that fit the validation sample too. A longer fit skips them, so they are saved apart."""
-        store, control = runner.store, _control(state)
-        saved = [f"{folder}/{done}/state" for done in range(len(steps) * self.steps + 1)]
-        first = 0
-        for done in (done for done, name in enumerate(saved) if store.has(name)):
-            found = State.from_json(blocks.to_json(store.read(saved[done], "state")))
-            if all(map(store.has, found.folders)):
-                first, state = done, found
-            else:  # a repair removed some of its blocks
-                store.remove(saved[done])
-        for done in range(first, len(saved) - 1):
+        store, root, control = runner.store, f"{folder}/closing", _control(state)
+        first, kept = state.step, state.folders
+        saved = Checkpoints(store, root, kept=1) if isinstance(store, FileStore) else None
+        state = (saved and saved.newest_whole()) or state
+        for done in range(state.step - first, len(step_sizes) * self.steps):
             if done % self.steps == 0:
-                state = replace(state, notes=_notes(replace(control, step=steps[done // self.steps]), Sums()))
-            earlier = [saved[done], *state.folders]
-            state = self.step(runner, state, f"{folder}/{done + 1}", holding=False)
-            with store.publish(saved[done + 1]) as write:
-                write("state", 0, blocks.from_json(state.to_json()))
-            for name in earlier:
-                if name.startswith(f"{folder}/") and name not in state.folders:
-                    store.remove(name)
+                notes = _notes(replace(control, step_size=step_sizes[done // self.steps]), Sums())
+                state = replace(state, notes=notes)
+            state = self.step(runner, state, stage(state.step + 1, root), holding=False)
+            store.keep_only(kept | state.folders)
+            if saved:
+                saved.save(state, store, {})
         return state
 
 
 def _control(state: State) -> Control:
-    return Control(**state.notes["control"])
+    return Control.from_json(state.notes["control"])
 
 
 def _notes(control: Control, sums: Sums) -> dict[str, dict[str, object]]:

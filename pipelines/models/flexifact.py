@@ -22,6 +22,9 @@ class FlexiFaCTSummary(Summary, total=False):
     rollbacks: int
     blocks: int
     l2: dict[str, float]
+    levels: dict[str, float]
+    level_l2: dict[str, float]
+    error_caps: dict[str, float]
     mean: float
     bias_l2: float
     coupled_factors: list[str]
@@ -33,7 +36,11 @@ class FlexiFaCTSummary(Summary, total=False):
 class FlexiFaCTModel(Model):
     """Fit the observed cells of a matrix or tensor, alone or with side data."""
 
+    init: str = "spectral"
     dtype: str = "float32"
+    loss: str = option(
+        "robust", "robust caps the pull of huge errors where tails are heavy", choices=("robust", "squared")
+    )
     blocks: int | None = option(None, "in each mode; default: from the data and the memory", low=1, high=1024)
     step: float | None = option(None, "a fixed step; default: one that adapts to the data", positive=True)
     validation: float | None = option(
@@ -54,8 +61,10 @@ class FlexiFaCTModel(Model):
     )
 
     needs = Needs(absent="missing", tensors=True)
+    starts = ("spectral", "random")
     tol = 1e-4
-    paper = {"init": "random", "validation": 0.0, "l2": 0.0, "coupled_weight": 1.0}
+    paper = {"init": "random", "loss": "squared", "validation": 0.0, "l2": 0.0, "coupled_weight": 1.0}
+    former = {1: {"init": "random", "loss": "squared"}}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,13 +104,18 @@ class FlexiFaCTModel(Model):
         def each(component: Any, offset: Any) -> list[Any]:
             return [component] * self.rank + [offset] * self.biases
 
+        l2_each, centres = each(summary["l2"][name], 0), []
+        if "level_l2" in summary:
+            centres = each(0, 0)
+            l2_each[0], centres[0] = summary["level_l2"][name], summary["levels"][name]
         return least_observed_squares(
             new,
             bases,
             self.rank,
             l1=each(self.l1 / 2, 0),
             l2=each(0, summary.get("bias_l2")),
-            l2_each=each(summary["l2"][name], 0),
+            l2_each=l2_each,
+            centres=centres,
             nonnegative=each(self.nonnegative or bool(simplex), False),
             simplex=each(simplex == "rows", False),
             mean=summary.get("mean", 0),

@@ -6,7 +6,7 @@ import pytest
 from observations import NOISE, Cells, normal_factors, observe, same_bits
 
 from matrixops.errors import Failure, Refusal
-from matrixops.sgd.blocking import cell_in
+from matrixops.sgd.blocking import patch_in
 from matrixops.sgd.problem import Problem
 from matrixops.store import FileStore
 from pipelines import FlexiFaCT, FlexiFaCTSubepoch
@@ -173,7 +173,7 @@ def test_biases_take_the_mean_and_the_offsets(fit):
 def test_the_validation_sample_is_held_out_and_then_learned(fit, tmp_path):
     cells, store = observe(normal_factors(300, 200), 6000, noise=1), FileStore(str(tmp_path / "run"))
     model = fit(FlexiFaCT, cells.sparse, rank=8, validation=0.2, blocks=1, out=store.root)
-    entries = cell_in(store.read(Problem.open(store).main.folder, "X"), 0)
+    entries = patch_in(store.read(Problem.open(store).main.folder, "X"), 0)
     indices, values = entries.span(entries.training, None)
     assert len(values) == pytest.approx(1200, rel=0.1)
     held_out = model.summary["held_out"][-1]

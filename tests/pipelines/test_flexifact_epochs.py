@@ -33,11 +33,11 @@ def test_an_epoch_visits_every_entry_once(fit, tmp_path, monkeypatch, seed):
     shapes, parts = [sizes[:order], [sizes[0], *sizes[-side_order + 1 :]]], []
     for shape, first in zip(shapes, (1, 101), strict=True):
         parts.append(Cells(tuple(random.integers(n, size=60) for n in shape), first + np.arange(60.0), shape))
-    read_cell, descend, cells, visited = subepoch.read_cell, kernels.descend, [], Counter()
+    read_patch, descend, cells, visited = subepoch.read_patch, kernels.descend, [], Counter()
 
     def reading(context, part, cell):
         cells.append((shapes[part.name == "Y"], cell))
-        return read_cell(context, part, cell)
+        return read_patch(context, part, cell)
 
     def descending(indices, values, runs, *rest):
         rows = [rows_of(block, size, d) for size, block in zip(*cells[-1], strict=True)]
@@ -45,7 +45,7 @@ def test_an_epoch_visits_every_entry_once(fit, tmp_path, monkeypatch, seed):
             visited[values[p], *(own[i] for own, i in zip(rows, indices[p], strict=True))] += 1
         return descend(indices, values, runs, *rest)
 
-    monkeypatch.setattr(subepoch, "read_cell", reading)
+    monkeypatch.setattr(subepoch, "read_patch", reading)
     monkeypatch.setattr(subepoch, "RUN", 4)
     monkeypatch.setattr(kernels, "descend", descending)
     X, Y = parts[0].tns(tmp_path / "X.tns"), parts[1].tns(tmp_path / "Y.tns")
