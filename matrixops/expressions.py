@@ -6,9 +6,8 @@ sorts of matrix: data (axis by axis), tall (axis by int) and small (int by int; 
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -390,29 +389,3 @@ def label(node: Expr, names: Mapping[str, str] | None = None, depth: int = 4) ->
     names = names or {}
     inner = (names.get(arg.key) or (label(arg, names, depth - 1) if depth else "...") for arg in node.args)
     return node.options.get("shown") or node.symbol.format(*inner)
-
-
-def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] = lambda node: False) -> list[Expr]:
-    """Each distinct node once, after its arguments. It does not look below a node where `stop` holds."""
-    done: dict[str, Expr] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            done.setdefault(node.key, node)
-        elif node.key not in done:
-            stack += [(node, True), *((arg, False) for arg in reversed(() if stop(node) else node.args))]
-    return list(done.values())
-
-
-def rewrite(
-    outputs: Mapping[str, Expr], swap: Mapping[str, Expr], change: Callable[[Expr], Expr] = lambda node: node
-) -> dict[str, Expr]:
-    """Replace the nodes whose keys are in `swap`, and pass the others through `change`, leaves first."""
-    new = dict(swap)
-    for node in walk(outputs.values(), lambda node: node.key in swap):
-        if node.key not in swap:
-            args = tuple(new[arg.key] for arg in node.args)
-            is_same = all(map(operator.is_, args, node.args))
-            new[node.key] = change(node if is_same else replace(node, args=args))
-    return {name: new[node.key] for name, node in outputs.items()}

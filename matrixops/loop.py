@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from matrixops.expressions import Expr, label, rewrite, stored, walk
+from matrixops.expressions import Expr, label, stored
+from matrixops.graph import rewrite, walk
 from matrixops.phases import Limits, origin
 from matrixops.planner import Plan, lower, plan
 from matrixops.planning.schedule import Group, is_placed, schedule
@@ -16,7 +17,9 @@ Factors = Mapping[str, Expr]
 
 
 @dataclass(frozen=True)
-class Iteration:
+class Loop:
+    """One way to cut the endless chain of updates into iterations."""
+
     fixed: dict[str, Expr]  # the same in every iteration, such as the transpose of X
     carried: dict[str, Expr]  # sums over the factors that the previous iteration's pass can compute
     outputs: dict[str, Expr]
@@ -33,26 +36,26 @@ class Iteration:
         return len(groups), sum(map(_reads_data, groups)), self.lags, sum(len(g.members) for g in groups)
 
 
-def plan_iteration(
+def plan_loop(
     factors: Factors, rule: Callable[[Factors], Factors], objective: Callable[[Factors], Expr], limits: Limits
-) -> Iteration:
+) -> Loop:
     """Of the ways to cut the loop, the one with the fewest jobs, then the fewest passes over the data."""
     updated = dict(rule(factors))
     objectives = [objective(updated), objective(factors)]
     choices = product((False, True), repeat=2) if limits.fused else [(False, False)]
     cuts = (_cut(factors, updated, objectives[lags], lags, carries, limits) for lags, carries in choices)
-    return min(cuts, key=Iteration.cost)
+    return min(cuts, key=Loop.cost)
 
 
 def _cut(
     factors: Factors, updated: Factors, objective: Expr, lags: bool, carries: bool, limits: Limits
-) -> Iteration:
+) -> Loop:
     outputs = lower({**updated, OBJECTIVE: objective}, limits)
     carried = _sums_of_old_factors([outputs[name] for name in factors]) if carries else {}
     following = rewrite(carried, {factor.key: outputs[name] for name, factor in factors.items()})
     outputs = _read(outputs | following, carried)
     fixed = fixed_parts(outputs)
-    return Iteration(fixed, _read(carried, fixed), _read(outputs, fixed), lags, limits, tuple(factors))
+    return Loop(fixed, _read(carried, fixed), _read(outputs, fixed), lags, limits, tuple(factors))
 
 
 def _sums_of_old_factors(updated: list[Expr]) -> dict[str, Expr]:

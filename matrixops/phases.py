@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from matrixops.budget import Budget
-from matrixops.expressions import Axis, Expr, walk
+from matrixops.expressions import Axis, Expr
+from matrixops.graph import walk
 from matrixops.job import reference
 from matrixops.kernels import entrywise
 from matrixops.matrix import Matrix

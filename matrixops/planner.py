@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from matrixops.budget import Budget
-from matrixops.expressions import Axis, Expr, label, rewrite, rowwise, summed, transposed, walk
+from matrixops.expressions import Axis, Expr, label, rowwise, summed, transposed
+from matrixops.graph import rewrite, walk
 from matrixops.job import Job, Runner
 from matrixops.kernels import products
 from matrixops.phases import Limits, origin
@@ -81,17 +82,17 @@ def _scatters(node: Expr, X: Expr, turned: bool, limits: Limits) -> bool:
 
 
 def plan(
-    outputs: Mapping[str, Expr], limits: Limits, steps: Collection[str] = (), chores: bool = False
+    outputs: Mapping[str, Expr], limits: Limits, steps: Collection[str] = (), use_driver: bool = False
 ) -> Plan:
     """The jobs that compute `outputs`.
 
     Without fusion, each product and update on the way to the outputs named in `steps` is a job, as in the
-    paper. With `chores`, a job that reads no data and only small factors is left to the driver.
+    paper. With `use_driver`, a job that reads no data and only small factors is left to the driver.
     """
     outputs = lower(outputs, limits)
     alone = set() if limits.fused else _paper_steps([outputs[name] for name in steps])
     groups = schedule(outputs.values(), alone)
-    return Plan(*Compiler(outputs, groups, limits, chores).compile())
+    return Plan(*Compiler(outputs, groups, limits, use_driver).compile())
 
 
 def _paper_steps(roots: list[Expr]) -> set[str]:

@@ -20,14 +20,17 @@ class SVD(NamedTuple):
 
 
 def randomized_svd(X: Expr, rank: int, seed: int) -> SVD:
-    """Subspace iteration, one pass over X a step. Directions beyond the numerical rank come out as zeros."""
+    """Subspace iteration. Directions beyond the numerical rank come out as zeros.
+
+    It works in float64 whatever X is, because a pass squares the ratios of the singular values.
+    """
     width = min(rank + OVERSAMPLING, *map(int, X.shape))
     assert X.matrix
     norm = math.sqrt(X.matrix.squares)  # Y is kept near 1, or Z^T Z would have the fourth power of X's scale
-    Y = uniform((X.shape[1], width), X.dtype, seed, 100) - 0.5
+    Y = uniform((X.shape[1], width), "float64", seed, 100) - 0.5
     for _ in range(PASSES):
         Z = X @ Y
-        Y = (X.T @ Z) @ (_small(whitening, Z.T @ Z, width, dtype=X.dtype) / norm)  # X^T Q, where Q spans Z
+        Y = (X.T @ Z) @ (_small(whitening, Z.T @ Z, width) / norm)  # X^T Q, where Q spans Z
     turn = _small(leading_vectors, Y.T @ Y, rank, count=rank)
     values = sqrt((turn * (Y.T @ Y @ turn)).sum(0))
     return SVD(X @ Y @ (turn / values), values * norm, Y @ (turn / values))
@@ -37,12 +40,12 @@ def _small(function: Callable[..., Any], gram: Expr, width: int, **options: Any)
     return rowwise(function, gram, shape=(gram.shape[0], width), symbol="eig({})", **options)
 
 
-def whitening(gram: np.ndarray, dtype: str) -> np.ndarray:
+def whitening(gram: np.ndarray) -> np.ndarray:
     """R such that Z R is orthonormal, given Z^T Z."""
     scale = np.sqrt(np.diag(gram))
     scale[scale == 0] = np.inf
     values, vectors = _eigen(gram / np.outer(scale, scale))
-    kept = values > values[0] * np.finfo(dtype).eps * len(gram)
+    kept = values > values[0] * np.finfo(float).eps * len(gram)
     return vectors / scale[:, None] / np.sqrt(np.where(kept, values, np.inf))
 
 

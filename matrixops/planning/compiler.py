@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import xxhash
 
-from matrixops.expressions import Axis, Expr, label, walk
+from matrixops.expressions import Axis, Expr, label
+from matrixops.graph import walk
 from matrixops.job import Job, reference
 from matrixops.kernels import dense, products
 from matrixops.phases import Limits, Phase, origin, small_sources
@@ -19,8 +20,10 @@ PRODUCTS = {reference(dense.matmul), reference(products.gather), reference(produ
 
 
 class Compiler:
-    def __init__(self, outputs: dict[str, Expr], groups: list[Group], limits: Limits, chores: bool) -> None:
-        self.outputs, self.groups, self.limits, self.chores = outputs, groups, limits, chores
+    def __init__(
+        self, outputs: dict[str, Expr], groups: list[Group], limits: Limits, use_driver: bool
+    ) -> None:
+        self.outputs, self.groups, self.limits, self.use_driver = outputs, groups, limits, use_driver
         self.names = {node.key: name for name, node in outputs.items() if node.kind != "input"}
         self.factor_names = {key: name for key, name in self.names.items() if name.isidentifier()}
         self.smalls = [
@@ -51,7 +54,7 @@ class Compiler:
         reads = [*mapping.reads, *reducing.reads]
         job = self._pass(_kind(group), number, mapping, reducing)
         job = replace(
-            job, label=self._label(kept.values()), on_driver=self._is_chore([*reads, *kept.values()])
+            job, label=self._label(kept.values()), on_driver=self._suits_driver([*reads, *kept.values()])
         )
         if job.kind != "MM2":
             yield self._named(job, reads, kept.values(), shared=reducing.sums)
@@ -109,8 +112,8 @@ class Compiler:
         labels = (self.factor_names.get(node.key) or label(node, self.factor_names) for node in nodes)
         return ", ".join(dict.fromkeys(labels))[:120]
 
-    def _is_chore(self, nodes: list[Expr]) -> bool:
-        return self.chores and all(not node.is_data and self.limits.broadcasts(node) for node in nodes)
+    def _suits_driver(self, nodes: list[Expr]) -> bool:
+        return self.use_driver and all(not node.is_data and self.limits.broadcasts(node) for node in nodes)
 
     def _named(
         self, job: Job, reads: Iterable[Expr], kept: Iterable[Expr], shared: Iterable[Expr] = ()

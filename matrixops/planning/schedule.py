@@ -8,7 +8,8 @@ Small row-wise nodes have no place at all; whoever needs one computes it.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from matrixops.expressions import Axis, Expr, walk
+from matrixops.expressions import Axis, Expr
+from matrixops.graph import walk
 from matrixops.phases import aligned_args, small_sources
 
 MAP, REDUCE = 0, 1

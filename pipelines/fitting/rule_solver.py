@@ -1,5 +1,10 @@
-"""Plans any rule, and takes it from one iteration to the next."""
+"""Plans any rule, and takes it from one iteration to the next.
 
+A float32 fit turns to float64 for good once its objective is small beside X, since the objective and the
+updates are then differences of nearly equal sums. X and the finished factors stay in float32.
+"""
+
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,7 +15,7 @@ from matrixops.errors import Failure, Refusal
 from matrixops.expressions import Expr, data, sqrt, stored
 from matrixops.ingest import ids
 from matrixops.job import Runner
-from matrixops.loop import OBJECTIVE, plan_iteration
+from matrixops.loop import OBJECTIVE, plan_loop
 from matrixops.matrix import Matrix
 from matrixops.planner import plan
 from matrixops.runs.checkpoints import BLOCKS
@@ -20,16 +25,29 @@ from matrixops.storage.stores import Store, Stored
 from pipelines.fitting.solver import Setup
 from pipelines.fitting.starts import Wanted, given_starts
 from pipelines.models.base import Factors
-from pipelines.models.rule import Rule
+from pipelines.models.rule import Rule, without_zeros
 from pipelines.results.fitted import block_slices
 from pipelines.summary import Modes, Summary
 
 FIXED = f"{BLOCKS}/fixed"
 ERROR = "error"
+FLOAT32_FLOOR = 0.01  # of the objective's scale: a relative error of 0.1
+ROUNDING = 1e-15  # of the objective's scale: float64 cannot tell a smaller change from none
+
+log = logging.getLogger("factorflow")
 
 
-def _stored_factors(model: Rule, X: Expr) -> Factors:
-    return {name: stored(name, shape, model.dtype) for name, shape in model.shapes(X).items()}
+def _stored_factors(model: Rule, X: Expr, dtype: str) -> Factors:
+    return {name: stored(name, shape, dtype) for name, shape in model.shapes(X).items()}
+
+
+def _cast(factors: Mapping[str, Expr], dtype: str) -> Factors:
+    """Small matrices are always float64."""
+    return {name: factor if factor.is_small else factor.astype(dtype) for name, factor in factors.items()}
+
+
+def _number(runner: Runner, scalar: Stored) -> float:
+    return next(scalar.pieces(runner.store)).item()
 
 
 def _check_pairing(model: Rule, matrix: Matrix, store: Store) -> None:
@@ -39,7 +57,7 @@ def _check_pairing(model: Rule, matrix: Matrix, store: Store) -> None:
         return
     wider = data("X", replace(matrix, cuts=(matrix.cuts[0], (0, columns + 1), *matrix.cuts[2:])))
     try:
-        model.update(wider, *_stored_factors(model, wider).values())
+        model.update(wider, *_stored_factors(model, wider, model.dtype).values())
     except Refusal:
         if not np.array_equal(ids(store, matrix, 0), ids(store, matrix, 1)):
             raise Refusal(
@@ -56,11 +74,15 @@ class RuleSolver:
         self.matrix = matrix = setup.ingest(runner, model)
         self.limits = replace(setup.limits, fused=True)  # for all but the iteration itself
         self.X = data("X", matrix)
-        self.factors = _stored_factors(model, self.X)
+        self.scale = model.objective_scale(self.X)
+        self.factors = {dtype: _stored_factors(model, self.X, dtype) for dtype in (model.dtype, "float64")}
         _check_pairing(model, matrix, runner.store)
-        self.iteration = plan_iteration(self.factors, self._update, self._objective, setup.limits)
+        self.loops = {
+            dtype: plan_loop(factors, self._update, self._objective, setup.limits)
+            for dtype, factors in self.factors.items()
+        }
         self.inputs = {"X": Stored(matrix.folder, "X", len(matrix.cuts[0]) - 1)}
-        fixed = plan(self.iteration.fixed, self.limits)
+        fixed = plan(self.loops[model.dtype].fixed | self.loops["float64"].fixed, self.limits)
         for name in set(runner.store.names(FIXED)) - {job.folder for job in fixed.jobs}:
             runner.store.remove(f"{FIXED}/{name}")  # another plan or another release left it
         self.inputs |= fixed.run(runner, FIXED, self.inputs)
@@ -81,76 +103,98 @@ class RuleSolver:
         self, runner: Runner, outputs: Mapping[str, Expr], folder: str, state: State | None = None
     ) -> dict[str, Stored]:
         inputs = self.inputs | (state.factors if state else {})
-        return plan(outputs, self.limits, chores=True).run(runner, folder, inputs)
+        return plan(outputs, self.limits, use_driver=True).run(runner, folder, inputs)
 
     def _modes(self, names: Iterable[str]) -> Modes:
         modes = self.model.modes(self.X)
         return {name: (f"{DATA}/matrix", mode) for name in names if (mode := modes[name]) is not None}
 
+    def _dtype(self, state: State) -> str:
+        return state.notes.get("dtype", self.model.dtype)
+
     def start(self, runner: Runner, folder: str) -> State:
-        modes = self._modes(self.factors)
-        if not self.model.is_given:
-            return State(0, self._compute(runner, self.model.start(self.X), folder), modes)
-        wanted = Wanted(
-            self.factors, modes, self.model.needs_nonnegative_factors, self.model.is_multiplicative
-        )
+        model, factors = self.model, self.factors[self.model.dtype]
+        modes = self._modes(factors)
+        if not model.is_given:
+            return State(0, self._compute(runner, _cast(model.start(self.X), model.dtype), folder), modes)
+        wanted = Wanted(factors, modes, model.needs_nonnegative_factors, model.is_multiplicative)
         given, is_new, place = {}, {}, f"{folder}/given"
-        for name, start in given_starts(runner.store, self.model.init, wanted, self.setup.confirm).items():
-            factor = self.factors[name]
+        for name, start in given_starts(runner.store, model.init, wanted, self.setup.confirm).items():
+            factor = factors[name]
             given[name] = Stored.cut(runner.store, place, name, start.rows, parts := block_slices(factor))
             if start.new_ids:
                 is_new[name] = stored(mark := f"{name}_is_new", (factor.shape[0], 1), factor.dtype)
                 given[mark] = Stored.cut(runner.store, place, mark, start.is_new, parts)
-        factors = self.model.place_new_ids(self.X, self.factors, is_new) if is_new else self.factors
-        return State(0, self._compute(runner, factors, folder, State(0, given, modes)), modes)
+        placed = model.place_new_ids(self.X, factors, is_new) if is_new else factors
+        state = State(0, self._compute(runner, placed, folder, State(0, given, modes)), modes)
+        if model.is_multiplicative and self._evaluate(runner, state, folder) == math.inf:
+            log.warning("The zeros of --init make the objective infinite, so they start as small values.")
+            raised = {name: without_zeros(factor, model.seed) for name, factor in factors.items()}
+            return replace(state, factors=self._compute(runner, raised, folder, state))
+        return state
 
     def step(self, runner: Runner, state: State, folder: str) -> State:
-        iteration = self.iteration
-        if not iteration.lags:
+        if self._needs_float64(runner, state, folder):
+            widened = self._compute(runner, _cast(self.factors["float32"], "float64"), folder, state)
+            state = replace(state, factors=widened, carried={}, notes={"dtype": "float64"})
+        loop = self.loops[self._dtype(state)]
+        if not loop.lags:
             state = self.settle(runner, state, folder)
         carried = state.carried
-        if carried.keys() != iteration.carried.keys():  # at the start, or after another plan's step
-            carried = self._compute(runner, iteration.carried, folder, state)
-        spent = () if iteration.lags else state.factors
-        results = iteration.plan.run(runner, folder, self.inputs | state.factors | carried, spent)
-        objective = self._number(runner, results[OBJECTIVE])
+        if carried.keys() != loop.carried.keys():  # at the start, or after another plan's iteration
+            carried = self._compute(runner, loop.carried, folder, state)
+        spent = () if loop.lags else state.factors
+        results = loop.plan.run(runner, folder, self.inputs | state.factors | carried, spent)
+        objective = self._finite(_number(runner, results[OBJECTIVE]))
 
-        if not iteration.lags:
+        if not loop.lags:
             history = (*state.history, objective)
         else:
             history = (*state.history[: state.step - 1], objective) if state.step else ()
             if self.converged(known := replace(state, history=history)):
                 return known
-        factors = {name: results[name] for name in state.factors}
-        return State(state.step + 1, factors, state.modes, history, {name: results[name] for name in carried})
+        factors, carried = ({name: results[name] for name in names} for names in (state.factors, carried))
+        return replace(state, step=state.step + 1, factors=factors, history=history, carried=carried)
 
-    def _number(self, runner: Runner, scalar: Stored) -> float:
-        value = next(scalar.pieces(runner.store)).item()
+    def _needs_float64(self, runner: Runner, state: State, folder: str) -> bool:
+        if self._dtype(state) == "float64":
+            return False
+        if not state.step and self.model.init != "random":  # a random start is far from X
+            return self._evaluate(runner, state, folder) < FLOAT32_FLOOR * self.scale
+        # A resumed run may know one objective more, and must turn at the same iteration.
+        known = state.history[: state.step - self.loops["float32"].lags]
+        return bool(known) and abs(known[-1]) < FLOAT32_FLOOR * self.scale
+
+    def _evaluate(self, runner: Runner, state: State, folder: str) -> float:
+        objective = self._objective(self.factors[self._dtype(state)])
+        return _number(runner, self._compute(runner, {OBJECTIVE: objective}, folder, state)[OBJECTIVE])
+
+    def _finite(self, value: float) -> float:
         if not math.isfinite(value):
             raise Failure(f"{self.model.name} reached {value}. Rescale the data, or use --dtype float64.")
         return value
 
     def converged(self, state: State) -> bool:
-        recent = state.history[-self.model.patience - 1 :]
-        if not self.tol or len(state.history) < state.step or len(recent) <= self.model.patience:
+        if not self.tol or len(state.history) < max(state.step, self.model.patience + 1):
             return False
-        return max(recent) - min(recent) <= self.tol * abs(recent[0])
+        recent = state.history[-self.model.patience - 1 :]
+        return self.model.has_converged(recent, self.tol * abs(recent[0]) + ROUNDING * self.scale)
 
     def settle(self, runner: Runner, state: State, folder: str) -> State:
         if len(state.history) == state.step:
             return state
-        results = self._compute(runner, {OBJECTIVE: self._objective(self.factors)}, folder, state)
-        return replace(state, history=(*state.history, self._number(runner, results[OBJECTIVE])))
+        return replace(state, history=(*state.history, self._finite(self._evaluate(runner, state, folder))))
 
     def finish(self, runner: Runner, state: State, folder: str) -> tuple[State, Summary]:
-        factors = self.model.finish(self.X, *self.factors.values())
+        fitted = self.factors[self._dtype(state)]
+        factors = _cast(self.model.finish(self.X, *fitted.values()), self.model.dtype)
         # In float64 whatever the dtype: the expanded square cancels most of its digits.
-        written = [factors[name].astype("float64") for name in self.factors]
+        written = [factors[name].astype("float64") for name in fitted]
         error = sqrt(self.model.error(self.X, *written) / self.matrix.squares)
-        scales = self.model.scales(self.X, *self.factors.values())
+        scales = self.model.scales(self.X, *fitted.values())
         extras = {ERROR: error} | {f"{name}-scale": scale for name, scale in scales.items()}
         results = self._compute(runner, factors | extras, folder, state)
-        summary: Summary = {"relative_error": self._number(runner, results.pop(ERROR))}
+        summary: Summary = {"relative_error": self._finite(_number(runner, results.pop(ERROR)))}
         if scales:
             summary["scales"] = {n: results.pop(f"{n}-scale").array(runner.store)[0].tolist() for n in scales}
         return State(state.step, results, self._modes(factors), state.history), summary

@@ -10,7 +10,7 @@ from matrixops.algorithms.hals import sweep
 from matrixops.algorithms.scaling import lengths
 from matrixops.algorithms.svd import nndsvd, randomized_svd
 from matrixops.errors import Refusal
-from matrixops.expressions import Expr, elementwise, maximum, summed, uniform
+from matrixops.expressions import Expr, maximum, sqrt, summed, uniform
 from matrixops.kernels import entrywise
 from pipelines.models.base import Solution
 from pipelines.models.options import option
@@ -107,6 +107,9 @@ class NMFModel(Rule):
         penalty = on_F.value(F) + on_G.value(G)
         return divergence(X, F, G) + penalty * 0.5 if self.loss == "kl" else squared_error(X, F, G) + penalty
 
+    def objective_scale(self, X: Expr) -> float:
+        return description(X).total if self.loss == "kl" else super().objective_scale(X)
+
     def penalties(self, X: Expr) -> tuple[Penalty, Penalty]:
         """Each row's weight grows with the cells that it explains, and is in the units of X over its mean."""
         unit = math.sqrt(typical(X))
@@ -121,12 +124,15 @@ class NMFModel(Rule):
     def start(self, X: Expr) -> Factors:
         if self.init == "random":
             return super().start(X)
-        F, G = nndsvd(randomized_svd(X, self.rank, self.seed))
+        svd = randomized_svd(X, self.rank, self.seed)
+        # The filling must not drown the later components where the first is most of X, as with an offset.
+        first = (svd.values * np.eye(1, self.rank)).sum()
+        rest = sqrt(maximum(1 - first * first / description(X).squares, 1e-16))
         # Multiplicative rules never move a zero, and HALS cannot revive a component that is all zeros.
-        unit = math.sqrt(typical(X) / self.rank) * (1 if self.is_multiplicative else 1e-3)
+        unit = sqrt(rest * (typical(X) / self.rank)) * (1 if self.is_multiplicative else 1e-3)
         return {
-            name: _filled(factor, unit * uniform(factor.shape, self.dtype, self.seed, i))
-            for i, (name, factor) in enumerate({"F": F, "G": G}.items())
+            name: factor + (factor == 0) * uniform(factor.shape, factor.dtype, self.seed, i) * unit
+            for i, (name, factor) in enumerate(zip("FG", nndsvd(svd), strict=True))
         }
 
     def finish(self, X: Expr, F: Expr, G: Expr) -> Factors:
@@ -149,7 +155,3 @@ class NMFModel(Rule):
 
 def _means(F: Expr) -> Expr:
     return F.sum(0) / int(F.shape[0])
-
-
-def _filled(factor: Expr, filling: Expr) -> Expr:
-    return factor + filling * (1 - elementwise("sign", "sign({})", factor))

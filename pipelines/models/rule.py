@@ -1,6 +1,7 @@
 """A model that is an update rule over matrix expressions."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,7 +10,8 @@ import numpy as np
 from matrixops.algorithms.folding import least_observed_squares, least_squares
 from matrixops.algorithms.scaling import heaviest_first
 from matrixops.errors import Refusal
-from matrixops.expressions import Axis, Expr, Shape, at_entries, lift, maximum, rewrite, transposed, uniform
+from matrixops.expressions import Axis, Expr, Shape, at_entries, lift, maximum, transposed, uniform
+from matrixops.graph import rewrite
 from matrixops.job import reference
 from matrixops.kernels import dense
 from matrixops.matrix import Matrix
@@ -25,7 +27,7 @@ class Rule(Model):
     # What each factor has a row for: "rows" or "columns" of X, or "components". In the order of `update`.
     factors: ClassVar[dict[str, str]]
     derived: ClassVar[tuple[str, ...]] = ()  # factors that `finish` adds
-    patience: ClassVar[int] = 1  # small changes in a row that mean convergence
+    patience: ClassVar[int] = 1  # the iterations that the stop looks back over
 
     def update(self, X: Expr, *factors: Any, **named: Any) -> tuple[Expr, ...] | Expr:
         """The factors after one iteration."""
@@ -44,6 +46,14 @@ class Rule(Model):
 
     def objective(self, X: Expr, *factors: Any, **named: Any) -> Expr:
         return self.error(X, *factors)
+
+    def objective_scale(self, X: Expr) -> float:
+        """The size of the sums whose difference is the objective, and so of its rounding errors."""
+        return description(X).squares
+
+    def has_converged(self, recent: Sequence[float], small: float) -> bool:
+        """From the objective over the last `patience` iterations, and the largest change that is small."""
+        return max(recent) - min(recent) <= small
 
     @property
     def is_multiplicative(self) -> bool:
@@ -147,6 +157,12 @@ def blend(old: Expr, new: Expr, is_new: Expr, floored: bool) -> Expr:
     if floored:
         new = maximum(new, old.sum(0) * (FLOOR / int(old.shape[0])))
     return old * (1 - is_new) + new * is_new
+
+
+def without_zeros(F: Expr, seed: int) -> Expr:
+    """Small random values in their place."""
+    mean = F.sum() / (int(F.shape[0]) * int(F.shape[1]))
+    return F + (F == 0) * uniform(F.shape, F.dtype, seed) * (FLOOR * mean)
 
 
 def description(X: Expr) -> Matrix:

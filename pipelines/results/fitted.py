@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from matrixops.errors import Refusal
-from matrixops.expressions import Axis, Expr, data, stored, walk
+from matrixops.expressions import Axis, Expr, data, stored
+from matrixops.graph import walk
 from matrixops.ingest import Reading, ids, ingest, mode_names, weighting_of
 from matrixops.ingest.indexing import Known
 from matrixops.ingest.weighting import Weighting
@@ -142,7 +143,7 @@ class Fitted:
             if node.kind == "input" and (name := node.symbol) in self.factors:
                 rows = self.factors[name].__getitem__
                 inputs[name] = Stored.cut(runner.store, FACTORS, name, rows, block_slices(node))
-        return plan(outputs, Limits(runner.memory), chores=True).run(runner, folder, inputs)
+        return plan(outputs, Limits(runner.memory), use_driver=True).run(runner, folder, inputs)
 
 
 def block_slices(factor: Expr) -> list[slice]:

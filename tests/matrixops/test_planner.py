@@ -8,7 +8,7 @@ from oracles import counts, distance
 from matrixops.errors import Refusal
 from matrixops.expressions import Axis, at_entries, data, maximum, sqrt, stored, transposed, uniform
 from matrixops.ingest import Needs, Reading, ingest
-from matrixops.loop import plan_iteration
+from matrixops.loop import plan_loop
 from matrixops.matrix import Layout, Matrix
 from matrixops.phases import Limits
 from matrixops.planner import plan
@@ -26,7 +26,7 @@ def described(rows, columns, entries, minimum=1.0):
 
 def iteration(model, X, limits):
     factors = {name: stored(name, shape, "float64") for name, shape in model.shapes(X).items()}
-    return plan_iteration(
+    return plan_loop(
         factors,
         lambda old: dict(zip(old, model.update(X, *old.values()), strict=True)),
         lambda new: model.objective(X, *new.values()),

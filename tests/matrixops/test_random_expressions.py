@@ -13,7 +13,7 @@ from scipy import sparse
 from matrixops.errors import Refusal
 from matrixops.expressions import Expr, at_entries, data, lift, maximum, sqrt, stored, transposed, uniform
 from matrixops.ingest import Needs, Reading, ingest
-from matrixops.loop import OBJECTIVE, plan_iteration
+from matrixops.loop import OBJECTIVE, plan_loop
 from matrixops.matrix import Layout
 from matrixops.phases import Limits
 from matrixops.planner import plan
@@ -185,7 +185,7 @@ def check_rule(case):
 
     for fused in (True, False):
         limits, folder = Limits(case.memory, fused), f"{case.folder}/rule-{fused}"
-        loop = plan_iteration(
+        loop = plan_loop(
             case.factors,
             lambda old: {name: pair.lazy for name, pair in rule(old, case.start).items()},
             lambda factors: objective(case.X.lazy, **factors),
