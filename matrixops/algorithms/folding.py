@@ -9,7 +9,7 @@ import numpy as np
 
 from matrixops.algorithms.mttkrp import mttkrp
 from matrixops.algorithms.quadratic import Space, Terms, minimise
-from matrixops.algorithms.scaling import pseudo_inverse
+from matrixops.algorithms.scaling import solve
 from matrixops.arrays import frozen
 from matrixops.expressions import Expr, rowwise, stored
 from matrixops.ingest import rows
@@ -30,13 +30,13 @@ def least_squares(
 ) -> Expr:
     """Minimises |x - f B^T|^2 + 2 l1 |f| + l2 f^2, where B is the Khatri-Rao product of `others`."""
     shape, dtype = (X.shape[0], others[0].shape[1]), others[0].dtype
-    target = mttkrp(X, [stored("new", shape, dtype), *others], 0)
-    # Solving magnifies the rounding of the Gram matrix, so that is float64 whatever the factors are.
-    gram = reduce(operator.mul, (B.astype("float64").T @ B.astype("float64") for B in others))
+    bases = [B.astype("float64") for B in others]  # because solving magnifies rounding
+    target = mttkrp(X, [stored("new", shape, dtype), *bases], 0)
+    gram = reduce(operator.mul, (B.T @ B for B in bases))
     if not (nonnegative or l1 or l2):
-        return (target.astype("float64") @ pseudo_inverse(gram)).astype(dtype)
+        return solve(target, gram).astype(dtype)
     options: dict[str, Any] = {"l1": l1, "l2": l2, "nonnegative": nonnegative}
-    solved = rowwise(solve_rows, target.astype("float64"), gram, shape=shape, symbol="solve({})", **options)
+    solved = rowwise(solve_rows, target, gram, shape=shape, symbol="solve({})", **options)
     return solved.astype(dtype)
 
 

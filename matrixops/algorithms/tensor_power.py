@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from matrixops.algorithms.mttkrp import mttkrp
-from matrixops.algorithms.scaling import lengths, signs
+from matrixops.algorithms.scaling import lengths
 from matrixops.expressions import Expr, Shape, maximum, rowwise, uniform
 
 PASSES = 4  # over every mode
@@ -28,13 +28,8 @@ def spectral_factors(X: Expr, shapes: Sequence[Shape], seed: int, nonnegative: b
     weights = (target * factors[-1]).sum(0)
     size = maximum(weights, weights.sum() * 1e-9) ** (1 / len(shapes))
     if nonnegative:
-        factors = [_heavier_part(U) for U in factors]
+        factors = [abs(U) for U in factors]
     return [(U + N * (NOISE / lengths(N))) * size for U, N in zip(factors, noise, strict=True)]
-
-
-def _heavier_part(U: Expr) -> Expr:
-    """Of each column, the positive or the negative part, as in NNDSVD."""
-    return maximum(U * signs((U * abs(U)).sum(0)), 0)
 
 
 def gram_schmidt(gram: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ def clusters(change):
 def planted(shape, rank, seed, noise=0.1, draw="standard_normal"):
     """A tensor, and the relative error of its true factors."""
     random = np.random.default_rng(seed)
-    factors = [getattr(random, draw)((size, rank)) for size in shape]
+    factors = [getattr(random, draw)(size=(size, rank)) for size in shape]
     clean = sum(reduce(np.multiply.outer, [U[:, t] for U in factors]) for t in range(rank))
     X = clean + random.normal(0, noise, shape)
     return X, distance(clean, X)
@@ -54,7 +54,7 @@ def test_both_dtypes_find_the_clusters_and_the_same_error(name, change):
     (kind, options), X = MODELS[name], clusters(change)
     single, double = kind(4, **options), kind(4, **options)
     loadings, expected = single.fit_transform(X), double.fit_transform(X.astype(float))
-    assert loadings.dtype == np.float32 and expected.dtype == np.float64
+    assert loadings.dtype == np.float32 and np.mean(loadings.argmax(axis=1) == expected.argmax(axis=1)) > 0.98
     if kind is estimators.NMF:
         assert adjusted_rand_score(LABELS, loadings.argmax(axis=1)) > 0.95
     else:
@@ -85,6 +85,14 @@ def test_cp_at_too_high_a_rank_and_on_an_offset(dtype, init, nonnegative):
 def test_cp_recovers_mean_zero_factors(shape, rank, count):
     tensors = (planted(shape, rank, seed) for seed in range(count))
     assert sum(error_of(estimators.CP(rank), X) < 1.02 * floor for X, floor in tensors) >= 0.97 * count
+
+
+@pytest.mark.parametrize(("draw", "nonnegative"), [("standard_cauchy", False), ("lognormal", True)])
+def test_cp_mostly_recovers_heavy_tailed_factors(draw, nonnegative):
+    """A random start recovers about one in ten of the Cauchy tensors."""
+    model = estimators.CP(4, nonnegative=nonnegative)
+    tensors = (planted((16, 16, 16), 4, seed, draw=draw) for seed in range(8))
+    assert sum(error_of(model, X) < 1.02 * floor for X, floor in tensors) >= 6
 
 
 def test_cp_recovers_sparse_factors_of_either_sign():
