@@ -50,6 +50,6 @@ def _worker(data: Entries, start: list[np.ndarray], worker: int) -> tuple[np.nda
     numbers = np.array(kernels.Numbers(step_size=2 * STEP), np.float32)
     order, width = runs(len(values), [worker]), lanes(factors[0].shape[1])
     kernels.descend(
-        indices, values, order, factors, None, rates, zeros, zeros, numbers, None, False, width, None
+        indices, values, order, factors, None, rates, zeros, zeros, numbers, None, False, width, None, None
     )
     return factors

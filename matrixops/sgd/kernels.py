@@ -24,22 +24,22 @@ class Numbers(NamedTuple):
     bias_decay: float = 0
     limit: float = 0  # 1 cuts a step that would overshoot its entry
     one: float = 1
-    error_cap: float = np.inf
 
 
 @kernel
 def descend(
     indices: Array, values: Array, runs: Array, factors: Blocks, biases: Blocks | None, rates: Blocks,
     decays: Array, centres: Array, numbers: Array, simplex: int | None, nonnegative: bool, width: Lanes,
-    components: Blocks | None,
+    components: Array | None, cap: float | None,
 ) -> tuple[float, float]:  # fmt: skip
     """One step for each entry of `runs`. Bit m of `simplex` keeps the rows of mode m on the simplex.
 
     Where components differ, `components` has for each mode the rows SHARE, DECAY and CENTRE.
+    An error beyond `cap` pulls as one of that size. Options that are None are left out of the compiled code.
     Returns the sums of the losses before each step, and of how far each step moved its prediction.
     """
     step, mean, weight = numbers[0], numbers[1], numbers[2]
-    bias_decay, limit, one, cap = numbers[3], numbers[4], numbers[5], numbers[6]
+    bias_decay, limit, one = numbers[3], numbers[4], numbers[5]
     modes, ones = len(factors), zero(factors[0], width) + 1
     errors = moves = 0.0
     for run in range(len(runs)):
@@ -52,7 +52,7 @@ def descend(
                 row = load(factors[m], indices[p, m], 0, width)
                 added = before * before * rates[m][indices[p, m], RATE]
                 if components is not None:
-                    added = added * load(components[m], SHARE, 0, width)
+                    added = added * load(components, 3 * m + SHARE, 0, width)
                 gains = gains * row * row + added if m else added
                 before = before * row
                 if biases is not None:
@@ -61,7 +61,7 @@ def descend(
             error -= total(before)
             gain = (gain + total(gains)) * step * weight  # the share of the error that the step would remove
             push = weight * error
-            if abs(error) > cap:
+            if cap is not None and abs(error) > cap:
                 push = weight * cap if error > 0 else -weight * cap
                 errors -= (abs(np.float64(error)) - cap) ** 2
             if gain * limit > one:
@@ -80,9 +80,9 @@ def descend(
                 if components is None:
                     row = row * (one - lost) + lost * centres[m] + others * rate * push
                 else:
-                    share, decay = load(components[m], SHARE, 0, width), load(components[m], DECAY, 0, width)
-                    away = row + load(components[m], CENTRE, 0, width) * -one
-                    row = row + (away * decay * -lost + others * rate * push) * share
+                    away = load(components, 3 * m + CENTRE, 0, width) + row * -one
+                    change = away * load(components, 3 * m + DECAY, 0, width) * lost + others * (rate * push)
+                    row = row + change * load(components, 3 * m + SHARE, 0, width)
                 store(factors[m], i, 0, maximum(0, row) if nonnegative else row)
                 if biases is not None:
                     rate = step * rates[m][i, BIAS_RATE]

@@ -47,7 +47,7 @@ def spectral_components(runner: Runner, problem: Problem, memory: int, folder: s
     is_constrained = problem.nonnegative or any(factor.simplex for factor in problem.factors.values())
     # With fewer entries than the root of its cells, most rows share no fibre with another.
     is_too_sparse = main.entries**2 < math.prod(problem.factors[name].size for name in main.factors)
-    if main.order == 2 or not rank or is_constrained or is_too_sparse:
+    if main.order == 2 or width < 2 or not rank or is_constrained or is_too_sparse:
         return None
     if peak_bytes(problem, width) + 3 * CHUNK * 8 > Budget(memory).limit:
         log.warning("A spectral start does not fit in --memory, so this fit starts at random.")

@@ -110,13 +110,7 @@ class Work:
     def _descend(self, data: DataSet, entries: Entries, order: Array) -> None:
         problem, settings = self.problem, self.settings
         numbers = kernels.Numbers(
-            2 * settings.step_size,
-            data.mean,
-            data.weight,
-            settings.bias_l2,
-            not problem.fixed_step,
-            1,
-            data.error_cap or math.inf,
+            2 * settings.step_size, data.mean, data.weight, settings.bias_l2, not problem.fixed_step
         )
         on_rows = (problem.factors[name].simplex == "rows" for name in data.factors)
         errors, moves = kernels.descend(
@@ -131,7 +125,10 @@ class Work:
             sum(is_on << mode for mode, is_on in enumerate(on_rows)) or None,
             problem.nonnegative,
             lanes(problem.rank),
-            tuple(problem.components[name] for name in data.factors) if problem.has_level else None,
+            arrays.copy(np.vstack([problem.components[name] for name in data.factors]))
+            if problem.has_level
+            else None,
+            data.error_cap and np.dtype(problem.dtype).type(data.error_cap),
         )
         self.sums.add_error(data, errors, 0)
         self.sums.moves += moves / data.weight

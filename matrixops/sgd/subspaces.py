@@ -24,7 +24,7 @@ from matrixops.storage.blocks import Block
 CAP = 1  # standard deviation; larger values would each make an eigenvector of their own
 PAIRS = 200  # for each row and direction; if there are many more, only some fibres are used
 FEW_PAIRS = 2**19  # up to so many in a mode cost next to nothing
-PAIR_BYTES = 48  # with the indices that sort them
+PAIR_BYTES = 52  # with the indices that sort them
 
 Array = np.ndarray
 
@@ -58,7 +58,7 @@ def leading_subspaces(runner: Runner, problem: Problem, width: int, folder: str)
         runner.run(
             [
                 Job(
-                    "Subsrates",
+                    "Subspaces",
                     "a basis of each mode",
                     name,
                     *work,
@@ -67,6 +67,8 @@ def leading_subspaces(runner: Runner, problem: Problem, width: int, folder: str)
                 )
             ]
         )
+        if number:
+            runner.store.remove(bases.folder)
         grams = np.array([runner.store.read(name, "gram", key)["values"] for key in range(keys)])
         transforms = list(map(_orthonormal, grams.reshape(main.order, d, width, width).sum(axis=1)))
         if not all(transform[1:].any() for transform in transforms):

@@ -16,6 +16,9 @@ from matrixops.storage.blocks import Block
 EXTREME = 6  # standard deviations from the mean
 HEAVY = 0.75  # tails are heavy if capping the extreme values leaves less than this share of the variance
 BULK = 0.99  # the share of the values that is never capped
+ERROR_SHARE = (
+    0.4  # of the values' cap; with more, a row that has a few huge values predicts huge ones elsewhere
+)
 BINS = 2**16  # one for each value of a float32's upper half
 CHUNK = 2**17  # values at a time
 
@@ -39,12 +42,12 @@ def bulk(runner: Runner, matrix: Matrix, folder: str) -> Bulk:
     if max(matrix.maximum - whole.mean, whole.mean - matrix.minimum) <= EXTREME * deviation:
         return whole
     work = reference(count_values), len(matrix.cuts[0]) - 1, reference(add_counts), 1
-    arguments, peak = {"mean": whole.mean, "deviation": deviation}, 32 * CHUNK
+    arguments, peak = {"mean": whole.mean, "deviation": deviation}, 32 * (CHUNK + BINS)
     runner.run([Job("Histogram", "the values by size", folder, *work, {"X": matrix.folder}, arguments, peak)])
     mean, variance, cap = _winsorized(runner.store.read(folder, "counts")["counts"])
     if variance > HEAVY:
         return whole
-    return Bulk(whole.mean + mean * deviation, variance * whole.variance, cap * deviation)
+    return Bulk(whole.mean + mean * deviation, variance * whole.variance, ERROR_SHARE * cap * deviation)
 
 
 def count_values(context: Context, index: int) -> Iterator[tuple[int, Block]]:

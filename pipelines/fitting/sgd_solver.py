@@ -154,7 +154,8 @@ class FlexiFaCTSolver:
                 epoch.number + 1,
                 epoch.control.step_size,
             )
-        raise Failure("FlexiFaCT diverges at any step. Rescale the data, or use --dtype float64.")
+        remedy = "Leave out --step and --loss, rescale the data, or use --dtype float64."
+        raise Failure(f"FlexiFaCT diverges at any step. {remedy}")
 
     def converged(self, state: State) -> bool:
         return state.step % self.steps == 0 and _control(state).has_converged(self.problem, self.setup.tol)

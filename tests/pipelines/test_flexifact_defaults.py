@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from observations import NOISE, Cells, normal_factors, observe, same_bits
 from scipy.special import huber
+from watching import watching
 
 import pipelines
+from matrixops.errors import Failure
 from matrixops.sgd import subspaces
 from pipelines import FlexiFaCT, FlexiFaCTSubepoch
 
@@ -79,7 +81,7 @@ def test_a_new_row_with_one_entry_stays_near_the_offset(fit, tmp_path):
 
 @pytest.mark.parametrize("biases", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("shape", "power"), [((400, 200), 1), ((60, 50, 40), 1)], ids=str)
+@pytest.mark.parametrize(("shape", "power"), [((400, 200), 1), ((400, 200), 1.5), ((60, 50, 40), 1)], ids=str)
 def test_heavy_tails_are_fitted_better_than_by_the_mean(fit, shape, power, seed, biases):
     training, test = planted(shape, 18_000, lambda x: np.exp(power * x), seed=seed)
     model = fit(FlexiFaCT, training.sparse, rank=5, biases=biases)
@@ -157,3 +159,14 @@ def test_the_spectral_start_has_the_same_bits_on_any_threads_and_holds_only_bloc
     one, four = fit(FlexiFaCT, X, **options, threads=1), fit(FlexiFaCT, X, **options, threads=4)
     assert same_bits(one, four)
     assert heights == {20}
+
+
+def test_a_spectral_start_that_fails_midway_resumes_to_the_same_bits(fit, tmp_path):
+    X, out, copies = planted((25, 25, 25), 4000)[0].sparse, tmp_path / "run", []
+    options = {"rank": 4, "blocks": 2, "iterations": 1}
+    with watching("Subspaces", fail_at=4), pytest.raises(Failure):
+        fit(FlexiFaCT, X, **options, plan="stepwise", out=out)
+    with watching("Subspaces", each=lambda: copies.append(len(list(out.rglob("bases-*"))))):
+        resumed = fit(FlexiFaCT, X, **options, plan="stepwise", out=out)
+    assert same_bits(resumed, fit(FlexiFaCT, X, **options))
+    assert max(copies) <= 3

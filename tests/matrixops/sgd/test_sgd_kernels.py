@@ -56,7 +56,7 @@ def test_descent_matches_a_plain_update(order, biased, simplex, nonnegative, lim
 
     entries = [(indices[p], values[p]) for p in [*range(25, 55), *range(25)]]
     expected = plain_descent(entries, *theirs, rates, decays, centres, numbers, simplex, nonnegative)
-    settings = rates, decays, centres, np.array(numbers, float), simplex, nonnegative, lanes(RANK), None
+    settings = rates, decays, centres, np.array(numbers, float), simplex, nonnegative, lanes(RANK), None, None
     errors, _ = kernels.descend(indices, values, np.array([[25, 55], [0, 25]]), *ours, *settings)
     assert errors == pytest.approx(expected, rel=1e-9)
     np.testing.assert_allclose(ours[0], theirs[0], atol=1e-10)
@@ -71,10 +71,10 @@ def test_components_have_their_own_steps_and_centres_and_a_huge_error_pulls_like
         own + 0.01 * share * (2 * other - 0.5 * multiple * (own - centre))
         for own, other, (share, multiple, centre) in zip((U, V), (V, U), components, strict=True)
     ]
-    error, numbers = 100 - np.sum(U * V), np.array(kernels.Numbers(step_size=0.01, error_cap=2), float)
+    error, numbers = 100 - np.sum(U * V), np.array(kernels.Numbers(step_size=0.01), float)
     entry = frozen(np.zeros((1, 2), np.uint32)), frozen(np.array([100.0])), np.array([[0, 1]])
     settings = (frozen(np.ones((1, 4))),) * 2, np.full(2, 0.5), np.zeros(2), numbers, None, False
-    loss, _ = kernels.descend(*entry, (U, V), None, *settings, lanes(RANK), components)
+    loss, _ = kernels.descend(*entry, (U, V), None, *settings, lanes(RANK), np.vstack(components), 2.0)
     assert loss == pytest.approx(2 * 2 * error - 2**2)
     np.testing.assert_allclose([U, V], expected)
 

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from observations import normal_factors, observe
 
 import pipelines
 from matrixops.errors import Failure
@@ -55,3 +56,10 @@ def test_a_coupled_tensors_epoch_resumes_after_a_failed_subepoch(both, coupled, 
     settings(python_executable=sys.executable)
     both(FlexiFaCTSubepoch, **options)
     assert yarn.kinds()[before:] == ["Subepoch", "Subepoch", "SimplexShift", "Simplex"]
+
+
+@pytest.mark.long
+def test_a_tensors_spectral_start(both, yarn, tmp_path):
+    tensor = observe(normal_factors(7, 7, 7), 300).tns(tmp_path / "x.tns")
+    both(FlexiFaCTSubepoch, tensor, rank=3, blocks=1, dtype="float64", init="spectral")
+    assert set(yarn.kinds()) >= {"Pairs", "Subspaces", "Core"}
