@@ -77,6 +77,8 @@ def test_too_many_ids_are_refused_with_a_size_that_does(tmp_path, count, memory)
     write_csv(tmp_path / "x.csv", u=users, i=np.arange(count) % 100, r=np.ones(count))
     command = "NMF", "--data", "x.csv", "--rank", 1, "--iterations", 1, "--out", "run"
     fits(tmp_path, is_refused(tmp_path, memory, *command), *command)
+    command = "Predict", "--model", "run", "--data", "x.csv", "--out", "scores.parquet"
+    fits(tmp_path, is_refused(tmp_path, memory, *command), *command)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +144,11 @@ def test_serving_keeps_to_the_budget(large, tmp_path, model):
     fits(large, "128MB", model, *data, "--rank", 8, "--iterations", 1, "--out", run)
     for task in ("Predict", "Transform"):
         fits(large, "128MB", task, "--model", run, *data, "--out", tmp_path / f"{task}.parquet")
-    write_csv(tmp_path / "few.csv", u=np.arange(20_000), i=np.zeros(20_000, int), r=np.ones(20_000))
-    asked = "--data", tmp_path / "few.csv", "--top", 100
-    fits(large, "128MB", "Recommend", "--model", run, *asked, "--out", tmp_path / "lists.parquet")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("columns", "top"), [("u,t,r", 20), ("t,i,r", 50_000)])
+def test_recommending_keeps_to_the_budget(large, tmp_path, columns, top):
+    run, data = tmp_path / "run", ("--data", "x.csv", "--columns", columns)
+    fits(large, "128MB", "NMF", *data, "--rank", 8, "--iterations", 1, "--out", run)
+    fits(large, "128MB", "Recommend", "--model", run, "--top", top, "--out", tmp_path / "lists.parquet")

@@ -9,7 +9,7 @@ import numpy as np
 from matrixops.ingest import legends, rows
 from matrixops.ingest.finishing import Cuts, cuts_for, describe, finish_job
 from matrixops.ingest.options import Needs
-from matrixops.ingest.source import Chunk, Input
+from matrixops.ingest.source import Chunk, OpenedInput
 from matrixops.job import Runner, reference
 from matrixops.matrix import Layout, Matrix
 from matrixops.runs.checkpoints import BLOCKS
@@ -38,10 +38,10 @@ class Ingested:
     def blocks(self) -> str:
         return self.store.path(self.matrix.folder)
 
-    def source(self) -> Input:
+    def source(self) -> OpenedInput:
         matrix = self.matrix
         found = {mode: legends.legend_of(self.store, matrix, mode) for mode in range(len(matrix.shape))}
-        return Input(
+        return OpenedInput(
             self.store.root,
             "rows",
             list(matrix.shape),

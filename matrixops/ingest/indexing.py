@@ -12,7 +12,7 @@ from matrixops.errors import Refusal
 from matrixops.ingest.labels import Room, estimated_bytes, merge_integers, merge_strings
 from matrixops.ingest.legends import Legend, OnUnknown, align, write_legend
 from matrixops.ingest.parsing import SAMPLES, labels_as_strings
-from matrixops.ingest.source import Input, check_shape, log, make_room_to_index
+from matrixops.ingest.source import OpenedInput, check_shape, log, make_room_to_index
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
 from matrixops.storage.scratch import make_room
@@ -42,7 +42,7 @@ class Indexing:
 @dataclass
 class Indexer:
     store: Store
-    source: Input
+    source: OpenedInput
     notes: list[dict[str, Any]]
     parsed: str
     memory: int

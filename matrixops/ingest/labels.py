@@ -8,20 +8,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from matrixops.ingest.legends import INTEGER
+from matrixops.ingest.legends import INTEGER, id_bytes
 
 Coded = Callable[[int, np.ndarray], None]  # hears a chunk's number, and a code for each of its labels
 
-# At the height of indexing, when an id is in Arrow's tables, in a Python string and in a stored block.
-INTEGER_BYTES = 40
-STRING_BYTES = 150
-TEXT_COPIES = 5
 SAMPLED = 64  # one id in so many is counted for an estimate
-
-
-def id_bytes(count: int, text: int | None) -> int:
-    """Of so many ids, with so many bytes of text unless they are integers."""
-    return count * INTEGER_BYTES if text is None else count * STRING_BYTES + TEXT_COPIES * text
 
 
 def estimated_bytes(chunks: Iterable[Any], is_text: bool) -> int:

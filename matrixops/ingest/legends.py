@@ -16,6 +16,11 @@ OnUnknown = Literal["extend", "drop"]  # what becomes of ids that are not among 
 
 INTEGER = r"0|-?[1-9][0-9]{0,18}"  # as an int64 prints, so 007 and +7 are not
 
+# At the height of indexing, when an id is in Arrow's tables, in a Python string and in a stored block.
+INTEGER_BYTES = 40
+STRING_BYTES = 190
+TEXT_COPIES = 5
+
 
 @dataclass(frozen=True)
 class Legend:
@@ -66,6 +71,22 @@ def read_legend(store: Store, folder: str, mode: int, present: list[str]) -> Leg
 def legend_of(store: Store, matrix: Matrix, mode: int) -> Legend:
     present = matrix.details["axes"][mode] if "axes" in matrix.details else []
     return read_legend(store, f"{posixpath.dirname(matrix.folder)}/ids", mode, present)
+
+
+def id_bytes(count: int, text: int | None) -> int:
+    """Of so many ids, with so many bytes of text unless they are integers."""
+    return count * INTEGER_BYTES if text is None else count * STRING_BYTES + TEXT_COPIES * text
+
+
+def stored_id_bytes(store: Store, matrix: Matrix) -> int:
+    """What id_bytes() says of all its ids and names, without decoding them."""
+    folder, total = f"{posixpath.dirname(matrix.folder)}/ids", 0
+    for mode, present in enumerate(matrix.details["axes"]):
+        for block in (store.read(folder, name, mode) for name in present):
+            count = matrix.shape[mode]
+            text = max(blocks.size(block) - 4 * count, 0)  # without JSON's quotes and commas
+            total += id_bytes(count, None if "numbers" in block else text)
+    return total
 
 
 def ids(store: Store, matrix: Matrix, mode: int) -> np.ndarray:

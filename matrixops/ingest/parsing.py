@@ -8,7 +8,7 @@ import numpy as np
 from matrixops.arrow import to_arrow
 from matrixops.budget import Budget
 from matrixops.ingest import rows
-from matrixops.ingest.source import Chunk, Input
+from matrixops.ingest.source import Chunk, OpenedInput
 from matrixops.job import Context, Job, Runner, reference, resolve
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
@@ -18,7 +18,7 @@ from matrixops.storage.stores import Write
 SAMPLES = 64  # cells of each chunk, from which the sort's buckets are drawn
 
 
-def parse(runner: Runner, source: Input, folder: str) -> list[dict[str, Any]]:
+def parse(runner: Runner, source: OpenedInput, folder: str) -> list[dict[str, Any]]:
     """Writes `chunk-PART` and `labels-PART` blocks. Returns the notes on every chunk, in order."""
     size = Budget(runner.memory).chunk
     if not source.chunks:

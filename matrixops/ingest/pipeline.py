@@ -18,7 +18,7 @@ from matrixops.ingest.options import Needs, Reading
 from matrixops.ingest.parsing import parse
 from matrixops.ingest.readers import open_source
 from matrixops.ingest.sorting import ValuePolicy, sort_job
-from matrixops.ingest.source import Input, check_shape, log, make_room_to_index, shown
+from matrixops.ingest.source import OpenedInput, check_shape, log, make_room_to_index, shown
 from matrixops.ingest.weighting import Weighting, weighting_of
 from matrixops.job import Runner
 from matrixops.matrix import Details, Layout, Matrix
@@ -99,7 +99,7 @@ class Overlay(ScratchStore):
 
 @dataclass
 class Ingestion:
-    source: Input
+    source: OpenedInput
     reading: Reading
     needs: Needs
     layout: Layout

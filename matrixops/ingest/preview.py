@@ -10,7 +10,7 @@ from matrixops.ingest import rows
 from matrixops.ingest.legends import typed
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers import open_source
-from matrixops.ingest.source import Chunk, Input
+from matrixops.ingest.source import Chunk, OpenedInput
 from matrixops.job import resolve
 
 BATCH_BYTES = 2**21
@@ -50,14 +50,14 @@ def id_batches(
         yield batch[::-1] if reading.transpose or opened.samples_in_columns else batch
 
 
-def _chunks(source: Input) -> Iterator[Chunk]:
+def _chunks(source: OpenedInput) -> Iterator[Chunk]:
     if source.chunks:
         yield from source.chunks(BATCH_BYTES)
     for part in source.parts:
         yield from resolve(source.reader)(source.setup, part, BATCH_BYTES)
 
 
-def _ids(source: Input, chunk: Chunk, mode: int, codes: np.ndarray) -> Ids:
+def _ids(source: OpenedInput, chunk: Chunk, mode: int, codes: np.ndarray) -> Ids:
     if (labels := chunk.labels.get(mode)) is not None:
         return Ids(labels if isinstance(labels, np.ndarray) else typed(labels.to_pylist()), codes)
     labels = source.axes[mode].ids if mode in source.axes else None

@@ -29,7 +29,7 @@ class Chunk:
 
 
 @dataclass
-class Input:
+class OpenedInput:
     name: str
     kind: Literal["rows", "positions", "labels"]  # whole rows in order, or entries by position or by label
     shape: list[int | None]  # of the chunks; None where only reading them will tell
@@ -54,7 +54,7 @@ class Input:
     samples_in_columns: bool = False
     notes: list[str] = field(default_factory=list)  # for the log
 
-    def within(self, room: int) -> "Input":
+    def within(self, room: int) -> "OpenedInput":
         """Data that is held by columns is quickest turned in a copy, but the sort needs no room for that."""
         if not self.column_chunks or 16 * self.entries <= room:
             return self

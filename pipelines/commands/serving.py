@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import luigi
 
+from matrixops.budget import Budget
 from matrixops.errors import DamagedBlock, Refusal
 from matrixops.ingest import Reading, fingerprint, mode_names
 from matrixops.ingest.folders import Ingested, is_ingested
@@ -82,7 +83,7 @@ class ServingTask(ReadingOptions, GoalTask):
     def work(self, session: Session, identity: Identity, memory: int) -> None:
         output = self.workspace()
         try:
-            table = self.table(session, open_result(self.model_path), output)
+            table = self.table(session, open_result(self.model_path, Budget(session.memory)), output)
             output.write(*table, partial(identity.confirm, *identity.inputs))
         except DamagedBlock as damage:
             if damage.path.startswith(f"{output.path}/"):

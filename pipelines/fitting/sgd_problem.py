@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from matrixops.budget import Budget
 from matrixops.errors import Refusal
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
@@ -153,10 +154,11 @@ def _held(validation: float | None, entries: int) -> float:
 def _blocks(model: FlexiFaCTModel, matrices: list[Matrix], rows: int, memory: int) -> int:
     order = max(len(matrix.shape) for matrix in matrices)
     entries = sum(matrix.entries for matrix in matrices)
+    budget = Budget(memory)
     # A worker holds a block of every factor, and sorting a patch takes a few copies of it.
-    for_factors = math.ceil(rows * row_bytes(model.rank, model.dtype) / (memory / 4))
+    for_factors = math.ceil(rows * row_bytes(model.rank, model.dtype) / budget.sgd_factors)
     for_patches = max(
-        math.ceil((m.entries * entry_bytes(len(m.shape), m.dtype) / (memory / 16)) ** (1 / len(m.shape)))
+        math.ceil((m.entries * entry_bytes(len(m.shape), m.dtype) / budget.data_block) ** (1 / len(m.shape)))
         for m in matrices
     )
     # More blocks feed more threads, while each patch has enough entries to be worth a call.
@@ -172,4 +174,4 @@ def _patches_per_file(matrix: Matrix, d: int, memory: int) -> int:
     """As many as make a file that is cheap to read whole, and at least d files for the reducers to share."""
     order = len(matrix.shape)
     patch_bytes = matrix.entries * entry_bytes(order, matrix.dtype) / d**order
-    return max(min(int(min(memory / 32, 2**24) / patch_bytes), d ** (order - 1)), 1)
+    return max(min(int(Budget(memory).sgd_file / patch_bytes), d ** (order - 1)), 1)

@@ -6,7 +6,10 @@ from dataclasses import replace
 
 import xxhash
 
+from matrixops.budget import Budget
 from matrixops.errors import DamagedBlock, Refusal
+from matrixops.ingest.legends import stored_id_bytes
+from matrixops.matrix import Matrix
 from matrixops.runs.checkpoints import Checkpoints
 from matrixops.runs.folder import RESULT, RunFolder
 from matrixops.runs.identity import Record
@@ -54,10 +57,14 @@ def _load(store: FileStore, record: Record, summary: Summary | None, newest: int
     return Fitted.of(store, record, factors, modes, history, summary)
 
 
-def open_result(path: str) -> Fitted:
+def open_result(path: str, budget: Budget | None = None) -> Fitted:
     """A finished fit, for serving. Its factors stay in their files, and its data's folder is absolute."""
     store, record, summary = _result(path)
     try:
+        if budget:
+            matrices = [Matrix.open(store, at) for at in {at for at, _ in summary["modes"].values()}]
+            need = sum(stored_id_bytes(store, matrix) for matrix in matrices)
+            budget.require(need * 3 // 2, f"Holding the ids of {path}")  # and a table to look them up in
         verify_result(store, summary)
         files = {name: NpyFile(store.path(f"{RESULT}/{name}.npy")) for name in summary["checksums"]}
         fitted = Fitted.of(store, record, files, summary["modes"], summary["history"], summary)

@@ -14,7 +14,7 @@ from matrixops.ingest.options import Reading
 from matrixops.ingest.readers import arrays, paths
 from matrixops.ingest.readers.lines import Text
 from matrixops.ingest.readers.names import read_names
-from matrixops.ingest.source import Input
+from matrixops.ingest.source import OpenedInput
 from matrixops.storage.paths import files_at
 
 IN_MEMORY = "The data"
@@ -36,7 +36,7 @@ def as_array(source: Any) -> Any:
 
 def open_source(
     source: Any, reading: Reading, modes: list[str] | None = None, base: int | None = None
-) -> Input:
+) -> OpenedInput:
     """Reads no more than the top of a file that can be streamed. Given a fit's `modes`, needs no values."""
     try:
         opened = (
@@ -59,7 +59,7 @@ def open_source(
     return replace(opened, base=base) if opened.base is None else opened
 
 
-def _open(source: Any, reading: Reading, modes: list[str] | None) -> Input:
+def _open(source: Any, reading: Reading, modes: list[str] | None) -> OpenedInput:
     if isinstance(source, arrays.Labelled):
         axes = {mode: Legend.of(labels) for mode, labels in source.labels.items()}
         return replace(_open(source.values, reading, modes), axes=axes)
@@ -70,7 +70,7 @@ def _open(source: Any, reading: Reading, modes: list[str] | None) -> Input:
     return open_frame(IN_MEMORY, source, reading, modes)
 
 
-def _open_path(path: str, reading: Reading, modes: list[str] | None) -> Input:
+def _open_path(path: str, reading: Reading, modes: list[str] | None) -> OpenedInput:
     if paths.is_folder(path) and is_ingested(path):
         return Ingested.open(path).source()
     if files := paths.tenx_files(path):
@@ -113,7 +113,7 @@ def _by_contents(path: str) -> str:
     return "mtx" if b"%%matrixmarket" in top.lower() else "text"
 
 
-def _open_tenx(path: str, files: list[str], reading: Reading) -> Input:
+def _open_tenx(path: str, files: list[str], reading: Reading) -> OpenedInput:
     from matrixops.ingest.readers.coordinates import open_coordinates
 
     source = open_coordinates(path, files[:1], replace(reading, transpose=False), "mtx")

@@ -17,7 +17,7 @@ import numpy as np
 from matrixops.errors import NO_ROOM, Refusal
 from matrixops.ingest import rows
 from matrixops.ingest.options import Reading
-from matrixops.ingest.source import Chunk, Input, check_shape
+from matrixops.ingest.source import Chunk, OpenedInput, check_shape
 from matrixops.storage.paths import files_at
 
 
@@ -38,7 +38,7 @@ def check_numbers(name: str, dtype: np.dtype) -> None:
         raise Refusal(f"{name} holds {kind}. Only real numbers can be factorized.")
 
 
-def from_array(name: str, array: Any, transpose: bool) -> Input:
+def from_array(name: str, array: Any, transpose: bool) -> OpenedInput:
     """Turning an array is nearly free, so it is done here and not by a shuffle."""
     check_numbers(name, array.dtype)
     check_shape(name, list(array.shape))
@@ -47,14 +47,16 @@ def from_array(name: str, array: Any, transpose: bool) -> Input:
     shape = list(map(int, array.shape))
     if not is_sparse(array):
         chunks = partial(dense_chunks, array)
-        return Input(name, "rows", [*shape], math.prod(shape), chunks, complete=True, turned=turned)
+        return OpenedInput(name, "rows", [*shape], math.prod(shape), chunks, complete=True, turned=turned)
     if array.format not in ("csr", "csc"):
-        return Input(
+        return OpenedInput(
             name, "positions", [*shape], array.nnz, partial(_entry_chunks, array.tocoo()), turned=turned
         )
     check_compressed(name, array.indptr, array.indices[: array.nnz], shape[array.format == "csr"])
     by_columns = partial(_sparse_chunks, array.T) if array.format == "csc" else None
-    return Input(name, "rows", [*shape], array.nnz, partial(_sparse_chunks, array), by_columns, turned=turned)
+    return OpenedInput(
+        name, "rows", [*shape], array.nnz, partial(_sparse_chunks, array), by_columns, turned=turned
+    )
 
 
 def check_compressed(name: str, indptr: np.ndarray, indices: np.ndarray, size: int) -> None:
@@ -123,7 +125,7 @@ def _npy(path: str, file: Any, buffer: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, buffer, file.tell(), order="F" if fortran else "C")
 
 
-def open_npy(path: str, reading: Reading) -> Input:
+def open_npy(path: str, reading: Reading) -> OpenedInput:
     with loading(path, ".npy") as file:
         array = _npy(path, file, files_at(path).read(path) if files_at(path).maps else _mapped(file))
     return from_array(path, array, reading.transpose)
@@ -138,7 +140,7 @@ def _mapped(file: Any) -> mmap.mmap:
         return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def open_npz(path: str, reading: Reading) -> Input:
+def open_npz(path: str, reading: Reading) -> OpenedInput:
     with loading(path, ".npz") as file, np.load(file, allow_pickle=False) as archive:
 
         def member(name: str) -> np.ndarray:
@@ -164,7 +166,7 @@ def open_npz(path: str, reading: Reading) -> Input:
     return from_array(path, array, reading.transpose)
 
 
-def open_mat(path: str, reading: Reading) -> Input:
+def open_mat(path: str, reading: Reading) -> OpenedInput:
     import scipy.io
 
     with loading(path, "MATLAB") as file:

@@ -15,7 +15,7 @@ from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.arrays import loading
 from matrixops.ingest.readers.columns import Selection, converter, fractional_ids, numbers, table_columns
 from matrixops.ingest.readers.fields import BadRow
-from matrixops.ingest.source import Chunk, Input
+from matrixops.ingest.source import Chunk, OpenedInput
 from matrixops.job import reference
 
 PART_ROWS = 2**22
@@ -33,7 +33,7 @@ def as_table(frame: Any) -> Any:
         raise Refusal(f"The data frame cannot be read: {error}") from None
 
 
-def open_frame(name: str, frame: Any, reading: Reading, modes: list[str] | None = None) -> Input:
+def open_frame(name: str, frame: Any, reading: Reading, modes: list[str] | None = None) -> OpenedInput:
     table = as_table(frame)
     source = _describe(name, table.schema, table.num_rows, reading, modes)
     if _is_assumed(reading, modes):
@@ -47,7 +47,7 @@ def _is_assumed(reading: Reading, modes: list[str] | None) -> bool:
     return not (reading.columns or reading.format) and modes is None
 
 
-def _check_not_a_table(source: Input, top: Any) -> None:
+def _check_not_a_table(source: OpenedInput, top: Any) -> None:
     ids = [_plain(top[name]) for _, name in source.setup["used"][:2]]
     fractions = (abs(np.modf(numbers(column, True))[0]) > 0 for column in ids)
     if all(_is_numeric(column.type) for column in ids) and any(map(np.any, fractions)):
@@ -59,7 +59,9 @@ def _frame_chunks(name: str, setup: dict[str, Any], table: Any, size: int) -> It
     return _chunks(name, setup, (table.slice(start, step) for start in range(0, len(table), step)), 0)
 
 
-def open_parquet(name: str, paths: list[str], reading: Reading, modes: list[str] | None = None) -> Input:
+def open_parquet(
+    name: str, paths: list[str], reading: Reading, modes: list[str] | None = None
+) -> OpenedInput:
     import pyarrow.parquet
 
     parts: list[dict[str, Any]] = []
@@ -106,7 +108,7 @@ def _is_numeric(kind: Any) -> bool:
     )
 
 
-def _describe(name: str, schema: Any, count: int, reading: Reading, modes: list[str] | None) -> Input:
+def _describe(name: str, schema: Any, count: int, reading: Reading, modes: list[str] | None) -> OpenedInput:
     if not count:
         raise Refusal(f"{name} is empty.")
     indexes = [
@@ -119,13 +121,15 @@ def _describe(name: str, schema: Any, count: int, reading: Reading, modes: list[
             index = 0
         values = table_columns(reading.columns, header, len(header), name)
         values = values or [n for n, column in enumerate(header) if n != index and column not in indexes]
-        source = Input(name, "rows", [None, len(values)], count * len(values), complete=True)
+        source = OpenedInput(name, "rows", [None, len(values)], count * len(values), complete=True)
         source.axes = {1: Legend.of([header[column] for column in values])}
         ids, source.setup = [] if index is None else [index], {"table": {"values": values, "index": index}}
     else:
         header = [column for column in header if not column.startswith("__index_level_")]
         selection = Selection.of(reading.columns, header, len(header), name, modes)
-        source = Input(name, "labels", [None] * len(selection.ids), count, modes=selection.modes(header))
+        source = OpenedInput(
+            name, "labels", [None] * len(selection.ids), count, modes=selection.modes(header)
+        )
         ids, values = selection.ids, [] if selection.value is None else [selection.value]
         source.setup = {"entries": asdict(selection)}
     for column in values:

@@ -16,7 +16,7 @@ from matrixops.ingest.readers.arrays import from_array
 from matrixops.ingest.readers.fields import SPACES, BadRow, Dialect, refuse_line, require
 from matrixops.ingest.readers.lines import Text, estimated_entries
 from matrixops.ingest.readers.paths import compression
-from matrixops.ingest.source import Chunk, Input, check_shape
+from matrixops.ingest.source import Chunk, OpenedInput, check_shape
 from matrixops.job import reference
 from matrixops.storage.paths import files_at
 
@@ -93,7 +93,7 @@ def _tensor(top: Preamble) -> tuple[Header, int | None]:
     return Header(shape, dense=True), math.prod(shape)
 
 
-def open_coordinates(name: str, paths: list[str], reading: Reading, format: str) -> Input:
+def open_coordinates(name: str, paths: list[str], reading: Reading, format: str) -> OpenedInput:
     """Each of several parts is a whole file of the format, and their entries are added together."""
     tops = [Preamble(path, reading) for path in paths]
     found = [(top, *(_matrix_market if format == "mtx" else _tensor)(top)) for top in tops]
@@ -109,13 +109,13 @@ def open_coordinates(name: str, paths: list[str], reading: Reading, format: str)
             raise Refusal(f"{top.path} claims {lines:,} entries, which its {size:,} bytes cannot hold.")
     declared = None if found[0][2] is None else sum(lines or 0 for *_, lines in found)
     entries = estimated_entries(paths, 8) if declared is None else declared * (1 + abs(header.mirror))
-    source = Input(name, "positions", header.shape, entries, base=header.base, declared=declared)
+    source = OpenedInput(name, "positions", header.shape, entries, base=header.base, declared=declared)
     source.reader, source.setup = reference(read_part), asdict(header)
     source.parts = [asdict(part) for top, *_ in found for part in replace(top.text, skip=top.line).parts()]
     return from_array(name, _dense(source, header), reading.transpose) if header.dense else source
 
 
-def _dense(source: Input, header: Header) -> np.ndarray:
+def _dense(source: OpenedInput, header: Header) -> np.ndarray:
     dialect = Dialect(SPACES, ["number"], quoted=False, comments="%#")
     pieces = (piece[0] for part in source.parts for piece in dialect.read(Text(**part), 2**22, dict))
     values, shape = np.concatenate([[], *map(np.from_dlpack, pieces)]), [size or 0 for size in header.shape]

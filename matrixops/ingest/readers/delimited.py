@@ -21,7 +21,7 @@ from matrixops.ingest.readers.columns import (
 from matrixops.ingest.readers.fields import GAPS, Dialect, number
 from matrixops.ingest.readers.lines import Text, estimated_entries
 from matrixops.ingest.readers.sniffing import Top, is_number, is_word
-from matrixops.ingest.source import Chunk, Input
+from matrixops.ingest.source import Chunk, OpenedInput
 from matrixops.job import reference
 
 
@@ -34,7 +34,9 @@ def _first_top(name: str, paths: list[str], reading: Reading, needed: int) -> To
     raise Refusal(f"{name} is empty.")
 
 
-def open_entries(name: str, paths: list[str], reading: Reading, modes: list[str] | None = None) -> Input:
+def open_entries(
+    name: str, paths: list[str], reading: Reading, modes: list[str] | None = None
+) -> OpenedInput:
     """Given the `modes` of a fit, only the ids are read."""
     wanted = [token for token, _ in tokens(reading.columns or "1,2,3")][: None if modes is None else -1]
     names = [token for token in wanted if is_name(token)]
@@ -65,7 +67,9 @@ def open_entries(name: str, paths: list[str], reading: Reading, modes: list[str]
     dialect = Dialect(top.delimiter, types, top.decimal(reading, values, start), hint=hint, spare=top.spare)
     if header and not values:  # a value would show a second header, by being no number
         dialect = replace(dialect, header=top.lines[top.records[first][0]])
-    source = Input(name, "labels", [None] * len(selection.ids), estimated_entries(paths, 2 * top.width + 2))
+    source = OpenedInput(
+        name, "labels", [None] * len(selection.ids), estimated_entries(paths, 2 * top.width + 2)
+    )
     source.modes = selection.modes(header)
     source.setup = {"dialect": asdict(dialect), "entries": asdict(selection)}
     return _with_parts(source, paths, reading, top, first, header)
@@ -126,7 +130,7 @@ def _check_not_a_table(top: Top, start: int) -> None:
             raise fractional_ids(top.text.path)
 
 
-def open_table(name: str, paths: list[str], reading: Reading) -> Input:
+def open_table(name: str, paths: list[str], reading: Reading) -> OpenedInput:
     top = _first_top(name, paths, reading, 2)
     first = top.after_titles()
     fields = _as_header(top, first)
@@ -157,7 +161,7 @@ def open_table(name: str, paths: list[str], reading: Reading) -> Input:
     dialect = Dialect(
         top.delimiter, types, top.decimal(reading, values, start), gaps=True, hint=hint, spare=top.spare
     )
-    source = Input(name, "rows", [None, len(values)], estimated_entries(paths, 2), complete=True)
+    source = OpenedInput(name, "rows", [None, len(values)], estimated_entries(paths, 2), complete=True)
     source.axes = {1: Legend.of([header[column] for column in values])} if header else {}
     source.setup = {"dialect": asdict(dialect), "table": {"values": values, "index": 0 if named else None}}
     source.notes.append(f"{name} is a table {'with' if named else 'without'} row names.")
@@ -204,8 +208,8 @@ def _has_index(top: Top, start: int, header: list[str], chosen: list[int]) -> bo
 
 
 def _with_parts(
-    source: Input, paths: list[str], reading: Reading, top: Top, first: int, header: list[str]
-) -> Input:
+    source: OpenedInput, paths: list[str], reading: Reading, top: Top, first: int, header: list[str]
+) -> OpenedInput:
     source.reader = reference(read_part)
     for line, _ in top.records[:first]:
         source.notes.append(f"Skipped line {line + 1} of {top.text.path} as a title: {top.lines[line][:80]}")

@@ -12,7 +12,7 @@ from matrixops.ingest import rows
 from matrixops.ingest.legends import Legend
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.arrays import check_compressed, check_numbers, choose, dense_chunks, loading
-from matrixops.ingest.source import Chunk, Input
+from matrixops.ingest.source import Chunk, OpenedInput
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def _opened(path: str) -> Iterator[Any]:
         yield root
 
 
-def open_h5ad(path: str, reading: Reading) -> Input:
+def open_h5ad(path: str, reading: Reading) -> OpenedInput:
     with _opened(path) as root:
         places = {"X": "X", "raw": "raw/X"} | {name: f"layers/{name}" for name in root.get("layers", ())}
         places = {name: place for name, place in places.items() if place in root}
@@ -39,7 +39,7 @@ def open_h5ad(path: str, reading: Reading) -> Input:
         entries = matrix.size if dense else len(matrix["data"])
         axes = {0: Legend.of(_index(root["obs"])), 1: _genes(genes)}
     chunks = partial(_chunks, path, place, shape[-1])
-    return Input(path, "rows", [*shape], entries, chunks, axes=axes, complete=dense, turned=turned)
+    return OpenedInput(path, "rows", [*shape], entries, chunks, axes=axes, complete=dense, turned=turned)
 
 
 def _strings(column: Any) -> list[str]:
