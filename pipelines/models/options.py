@@ -45,10 +45,9 @@ def options_of(kind: type[Any]) -> dict[str, Option]:
         return _found.get(kind, {})
     inherited = options_of(base)
     if "__dataclass_fields__" not in vars(kind):  # a user's rule need not be decorated
-        own = vars(kind).get("__annotations__", {}).items()
-        kind.__annotations__ = {
-            name: hint for name, hint in own if name in inherited or not hasattr(base, name)
-        }
+        members = {*dir(base), *getattr(base, "__dataclass_fields__", ())} - inherited.keys()  # as `factors`
+        own = vars(kind).get("__annotations__", {})
+        kind.__annotations__ = {name: hint for name, hint in own.items() if name not in members}
         dataclass(frozen=True, kw_only=True)(kind)
     hints, found = get_type_hints(kind), {}
     for each in fields(kind):
