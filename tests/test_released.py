@@ -16,7 +16,7 @@ from released import FITS, ITERATIONS, OTHERS, PLANS, SHORT
 import pipelines
 from matrixops.errors import Refusal
 from pipelines.models.nmf import NMFModel
-from tasks.base import CommandTask
+from tasks.luigi_internals import console
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
 assert projective.ProjectiveNMF  # importing it is what --module does
@@ -27,7 +27,7 @@ def stored(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(CommandTask, "_on_command_line", "another task")  # so none takes over the process
+    monkeypatch.setattr(console, "take_over", lambda *_: None)  # this process is not the command's
 
 
 def task(command, out):
