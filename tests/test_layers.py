@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 # From the bottom up. Each may import only those before it.
 LAYERS = {
     "": "matrixops tasks pipelines",
-    "matrixops": "errors arrays arrow budget storage store job runs kernels matrix expressions phases "
+    "matrixops": "errors arrays arrow budget storage store job runs kernels matrix expressions tiling phases "
     "planning planner loop algorithms ingest sgd scoring",
     "pipelines": "summary models results fitting serving commands estimators",
 }

@@ -108,6 +108,12 @@ def mode_names(matrix: Matrix) -> list[str]:
     return list(matrix.details.get("modes") or [""] * len(matrix.shape))
 
 
+def headings_of(modes: list[str]) -> list[str]:
+    """A name for each mode, even where the data gave it none."""
+    usual = ["row", "column", *(f"mode{mode + 1}" for mode in range(2, len(modes)))]
+    return [name or fallback for name, fallback in zip(modes, usual, strict=True)]
+
+
 def locate(known: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The position of each label among the known ids, or -1."""
     import pyarrow as pa

@@ -13,7 +13,7 @@ from matrixops.errors import DamagedBlock, Refusal
 from matrixops.ingest.finishing import cuts_for, describe, finish_job
 from matrixops.ingest.folders import INGESTED, Ingested, is_ingested, worth_dense
 from matrixops.ingest.indexing import Indexer, Indexing, Known, read_indexing
-from matrixops.ingest.legends import read_legend
+from matrixops.ingest.legends import headings_of, read_legend
 from matrixops.ingest.options import Needs, Reading
 from matrixops.ingest.parsing import parse
 from matrixops.ingest.readers import open_source
@@ -261,8 +261,7 @@ class Ingestion:
             ids = read_legend(store, f"{self.folder}/ids", mode, indexing.axes[mode]).ids
             places.append(str(index + indexing.base if ids is None else ids[index]))
             counted = f", counting from {indexing.base}" if ids is None else counted
-        usual = ["row", "column", *["index"] * len(cell)][: len(cell)]
-        modes = self.source.modes if any(self.source.modes) else usual
+        modes = headings_of(self.source.modes or [""] * len(cell))
         places = places[::-1] if self.transpose else places  # as the file has them
         where = ", ".join(map(" ".join, zip(modes, places, strict=True)))
         if math.isnan(value):

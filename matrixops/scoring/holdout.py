@@ -43,6 +43,7 @@ def is_held(cells: Sequence[Array], seed: int) -> Array:
 class Holdout:
     matrix: Matrix  # the whole data
     seed: int
+    absent: str = "zero"  # if absent cells are missing, a fit skips the held-out ones and needs no correction
 
     def write_training(self, runner: Runner, folder: str) -> None:
         """Below `folder`, as ingest() would have."""
@@ -76,12 +77,13 @@ class Holdout:
         """
         inputs = folders_of(factors) | {"training": training}
         given, peak = scoring_arguments(factors, runner.memory)
+        given["kept"] = kept = 1 - SHARE if self.absent == "zero" else 1
         job = self._job("Score", "the held-out cells", folder, compare, add_up, inputs, **given)
         runner.run([replace(job, peak=job.peak + peak)])
         error, held, visited = runner.store.read(folder, "sums")["sums"].tolist()
         if not held:
             raise too_small(self.matrix)
-        at_zeros = 0 if self.matrix.dense else max(squares - visited, 0) / (1 - SHARE) ** 2
+        at_zeros = 0 if self.matrix.dense or kept == 1 else max(squares - visited, 0) / kept**2
         return math.sqrt((error + SHARE * at_zeros) / held)
 
     def _job(
@@ -152,7 +154,7 @@ def compare(context: Context, index: int) -> Records:
         else:
             learned = fit[held]
         actual = piece["values"][held].astype(np.float64)
-        sums += [part @ part for part in (actual - learned / (1 - SHARE), actual, fit)]
+        sums += [part @ part for part in (actual - learned / context.arguments["kept"], actual, fit)]
     yield 0, {"sums": sums}
 
 

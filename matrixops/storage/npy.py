@@ -1,8 +1,17 @@
 """NumPy's .npy files, on any file system."""
 
+from typing import BinaryIO
+
 import numpy as np
 
 from matrixops.storage.paths import files_at
+
+
+def read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the order is Fortran's, and the dtype. The file is left at the first value."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
 
 
 class NpyFile:
@@ -10,9 +19,7 @@ class NpyFile:
 
     def __init__(self, path: str) -> None:
         with files_at(path).open(path) as file:
-            is_first = np.lib.format.read_magic(file) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-            self.shape, self.is_fortran, self.dtype = read(file)
+            self.shape, _, self.dtype = read_header(file)
             self.path, self.offset = path, file.tell()
 
     def __len__(self) -> int:

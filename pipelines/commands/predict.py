@@ -11,11 +11,12 @@ import numpy as np
 from matrixops.arrow import to_arrow
 from matrixops.errors import Refusal
 from matrixops.ingest import Reading, id_batches, locate, mode_names
+from matrixops.ingest.legends import headings_of
 from matrixops.ingest.readers import open_source
 from matrixops.runs.checkpoints import BLOCKS
 from matrixops.scoring.cells import score_job
 from pipelines.commands.serving import ServingTask, Table
-from pipelines.results.fitted import Fitted, headings_of
+from pipelines.results.fitted import Fitted
 from pipelines.serving.cells import CELLS, Cells, cell_reading
 from pipelines.serving.output import Output
 from tasks.engines.session import Session

@@ -187,7 +187,11 @@ class SelectRank(ReadingOptions, GoalTask):
         folder, work = (f"{BLOCKS}/{name}-{result_fingerprint(run)}" for name in ("score", "scoring"))
         if not store.has(folder):
             fitted, training = open_result(run), store.path(f"{TRAINING}/{INGESTED}/blocks")
-            holdout = Holdout(replace(matrix, folder=store.path(matrix.folder)), fitted.model.seed)
+            holdout = Holdout(
+                replace(matrix, folder=store.path(matrix.folder)),
+                fitted.model.seed,
+                fitted.model.needs.absent,
+            )
             wide = (each.astype("float64") for each in fitted.model.mode_matrices(fitted.solution))
             with self.session(FileStore(store.path(work))) as session:
                 squares = fitted.compute(

@@ -6,6 +6,7 @@ from typing import Any
 
 from matrixops.errors import Refusal, UnchosenColumns
 from matrixops.ingest import Needs, ids, ingest, input_modes, mode_names
+from matrixops.ingest.legends import headings_of
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
 from matrixops.runs.checkpoints import BLOCKS
@@ -79,7 +80,7 @@ def _side(model: FlexiFaCTModel, runner: Runner, setup: Setup, main: Matrix) -> 
         )
 
     matrix, folder = read(model.named_needs, COUPLED), COUPLED
-    shared, name = matrix.details["shared"][mode], mode_names(main)[main_mode] or f"mode {main_mode + 1}"
+    shared, name = matrix.details["shared"][mode], headings_of(mode_names(main))[main_mode]
     if not shared:
         raise Refusal(
             f"--coupled shares no id with {name} of --data. Check --coupled-columns and --coupled-mode."

@@ -13,6 +13,7 @@ from matrixops.expressions import Axis, Expr, data, stored
 from matrixops.graph import walk
 from matrixops.ingest import Reading, ids, ingest, mode_names, weighting_of
 from matrixops.ingest.indexing import Known
+from matrixops.ingest.legends import headings_of
 from matrixops.ingest.weighting import Weighting
 from matrixops.job import Runner
 from matrixops.matrix import Layout, Matrix
@@ -149,12 +150,6 @@ class Fitted:
 def block_slices(factor: Expr) -> list[slice]:
     rows = factor.shape[0]
     return [slice(*bounds) for bounds in pairwise(rows.cuts if isinstance(rows, Axis) else (0, rows))]
-
-
-def headings_of(modes: list[str]) -> list[str]:
-    """A name for each mode, even where the data gave it none."""
-    usual = ["row", "column", *(f"mode{mode + 1}" for mode in range(2, len(modes)))]
-    return [name or fallback for name, fallback in zip(modes, usual, strict=True)]
 
 
 def _model(record: Record) -> Model:

@@ -18,6 +18,7 @@ from matrixops.errors import NO_ROOM, Refusal
 from matrixops.ingest import rows
 from matrixops.ingest.options import Reading
 from matrixops.ingest.source import Chunk, OpenedInput, check_shape
+from matrixops.storage.npy import read_header
 from matrixops.storage.paths import files_at
 
 
@@ -114,9 +115,6 @@ def loading(path: str, kind: str) -> Iterator[Any]:
 
 def _npy(path: str, file: Any, buffer: Any) -> np.ndarray:
     """A view of `buffer`, which holds what `file` does."""
-    read_header = np.lib.format.read_array_header_1_0
-    if np.lib.format.read_magic(file) > (1, 0):
-        read_header = np.lib.format.read_array_header_2_0
     shape, fortran, dtype = read_header(file)
     check_numbers(path, dtype)
     if file.tell() + math.prod(shape) * dtype.itemsize > len(buffer):

@@ -8,12 +8,11 @@ import numpy as np
 import xxhash
 
 from matrixops.ingest import mode_names
-from matrixops.ingest.legends import legend_of
+from matrixops.ingest.legends import headings_of, legend_of
 from matrixops.matrix import Matrix
 from matrixops.runs.state import State
 from matrixops.storage.stores import Store, Stored
 from pipelines.results.export.replacing import durable
-from pipelines.results.fitted import headings_of
 
 CHUNK_VALUES = 2**20
 

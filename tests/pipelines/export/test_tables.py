@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 from pipelines import NMF
-from pipelines.fitting import goals, loop
+from pipelines.fitting import goals
 from pipelines.results.export import tables
 from pipelines.results.export.tables import as_text
 
@@ -90,7 +90,7 @@ def test_leading_blanks_do_not_hide_a_formula():
 
 
 def test_export_never_holds_a_whole_factor(fit, tmp_path, monkeypatch):
-    export, peaks = loop.export, []
+    export, peaks = goals.export, []
 
     def traced(*arguments):
         tracemalloc.start()
