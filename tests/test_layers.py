@@ -11,8 +11,8 @@ ROOT = Path(__file__).parents[1]
 # From the bottom up. Each may import only those before it.
 LAYERS = {
     "": "matrixops tasks pipelines",
-    "matrixops": "errors arrays arrow budget storage store job runs kernels matrix expressions tiling phases "
-    "planning planner loop algorithms ingest sgd scoring",
+    "matrixops": "errors arrays arrow budget storage store job runs kernels matrix expressions graph "
+    "tiling phases planning planner loop ingest algorithms sgd scoring",
     "pipelines": "summary models results fitting serving commands estimators",
 }
 

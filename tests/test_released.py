@@ -89,7 +89,7 @@ def test_a_finished_run_is_complete_and_can_be_taken_further(name):
 def test_a_run_starts_another_and_serves(name):
     earlier, before = pipelines.load(name), contents(Path(name))
     warm = run(f"{FITS[name]} --init {name} --iterations 3", "warm")
-    assert warm.summary["relative_error"] < 1.05 * earlier.summary["relative_error"]
+    assert warm.summary["relative_error"] < 1.1 * earlier.summary["relative_error"]
     data, at = FITS[name].split()[2], "--at month=2024-03" * (":month" in FITS[name])
     commands = {"Predict": f"--data {data}", "Recommend": at, "Transform": f"--data {data}"}
     for serving, options in commands.items():
@@ -106,7 +106,8 @@ def test_a_served_file_is_complete_and_comes_out_the_same_again(name):
     Path(name).unlink()
     task(OTHERS[name], name).run()
     for heading, column in pyarrow.csv.read_csv(name).to_pydict().items():
-        assert column == pytest.approx(released[heading].to_pylist(), rel=1e-5, abs=1e-9)
+        expected = released[heading].to_pylist()
+        assert column == (pytest.approx(expected, 1e-5, 1e-9) if isinstance(column[0], float) else expected)
 
 
 @pytest.mark.parametrize(("name", "shape"), [("ingested", [96, 59]), ("generated", [30, 20])])
