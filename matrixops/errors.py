@@ -29,6 +29,10 @@ class UnchosenColumns(Refusal):
     """It is not clear which columns of an input are the ids and the value."""
 
 
+class NoValueColumn(UnchosenColumns):
+    """An input has just two columns."""
+
+
 class DamagedBlock(Failure):
     """A stored block is missing, cut short or fails its checksum."""
 

@@ -1,5 +1,6 @@
 """What users run: `luigi --module pipelines TASK`, and `pipelines.load(RUN)` to read what it made."""
 
+from pipelines.commands.evaluate import Evaluate as Evaluate
 from pipelines.commands.fit import Fit as Fit
 from pipelines.commands.fit import Iteration as Iteration
 from pipelines.commands.fit import Subepoch
@@ -8,14 +9,17 @@ from pipelines.commands.ingest import Ingest as Ingest
 from pipelines.commands.predict import Predict as Predict
 from pipelines.commands.recommend import Recommend as Recommend
 from pipelines.commands.select_rank import SelectRank as SelectRank
+from pipelines.commands.similar import Similar as Similar
+from pipelines.commands.split import Split as Split
 from pipelines.commands.transform import Transform as Transform
 from pipelines.models.convex import ConvexNMFModel
 from pipelines.models.cp import CPModel
 from pipelines.models.flexifact import FlexiFaCTModel
+from pipelines.models.implicit import ImplicitALSModel
 from pipelines.models.nmf import NMFModel
 from pipelines.models.rule import Rule as Rule
 from pipelines.models.tri import TriFactorizationModel
-from pipelines.results.loading import load as load
+from pipelines.serving.model import load as load
 
 
 class NMF(Fit):
@@ -36,6 +40,10 @@ class CP(Fit):
 
 class FlexiFaCT(Fit):
     model_class = FlexiFaCTModel
+
+
+class ImplicitALS(Fit):
+    model_class = ImplicitALSModel
 
 
 class NMFIteration(Iteration):

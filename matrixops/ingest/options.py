@@ -58,3 +58,4 @@ class Needs:
     nonnegative: bool = False
     absent: Literal["zero", "missing", "undecided"] = "zero"
     tensors: bool = False
+    pairs: bool = False  # two ids with no value will do, and count as 1

@@ -16,6 +16,7 @@ from matrixops.ingest.indexing import Indexer, Indexing, Known, read_indexing
 from matrixops.ingest.legends import headings_of, read_legend
 from matrixops.ingest.options import Needs, Reading
 from matrixops.ingest.parsing import parse
+from matrixops.ingest.preview import with_value
 from matrixops.ingest.readers import open_source
 from matrixops.ingest.sorting import ValuePolicy, sort_job
 from matrixops.ingest.source import OpenedInput, check_shape, log, make_room_to_index, shown
@@ -56,6 +57,7 @@ def ingest(
         if weighting:
             reading = replace(reading, weighting=weighting.name)
         try:
+            reading = with_value(source, reading) if needs.pairs else reading
             opened = open_source(source, reading, base=base).within(Budget(runner.memory).job)
             matrix = Ingestion(opened, reading, needs, layout, folder, known or {}, weighting).run(runner)
             confirm()

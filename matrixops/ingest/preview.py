@@ -1,11 +1,12 @@
 """Looks at an input without ingesting it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from matrixops.errors import Refusal
+from matrixops.errors import NoValueColumn, Refusal
 from matrixops.ingest import rows
 from matrixops.ingest.legends import typed
 from matrixops.ingest.options import Reading
@@ -21,6 +22,18 @@ def input_modes(source: Any, reading: Reading) -> list[str]:
     opened = open_source(source, reading)
     modes = opened.modes or [""] * len(opened.shape)
     return modes[::-1] if reading.transpose or opened.samples_in_columns else modes
+
+
+def with_value(source: Any, reading: Reading) -> Reading:
+    """For a list of bare pairs, the reading that gives each the value 1."""
+    if reading.columns:
+        is_bare = reading.columns.count(",") == 1 and reading.format != "table"
+        return replace(reading, columns=reading.columns + ",1.0" * is_bare)
+    try:
+        open_source(source, reading)
+    except NoValueColumn:
+        return replace(reading, columns="1,2,1.0")
+    return reading
 
 
 class Ids(NamedTuple):
@@ -48,6 +61,13 @@ def id_batches(
         indices = rows.unpack(chunk.block)[0]
         batch = [_ids(opened, chunk, mode, index - base) for mode, index in enumerate(indices)]
         yield batch[::-1] if reading.transpose or opened.samples_in_columns else batch
+
+
+def labelled_batches(opened: OpenedInput) -> Iterator[tuple[list[Ids], np.ndarray]]:
+    """The ids and the values on the lines of delimited text or Parquet, in order, in batches."""
+    for chunk in _chunks(opened):
+        indices, values = rows.unpack(chunk.block)
+        yield [_ids(opened, chunk, mode, index) for mode, index in enumerate(indices)], values
 
 
 def _chunks(source: OpenedInput) -> Iterator[Chunk]:

@@ -31,12 +31,12 @@ Array = np.ndarray
 Records = Iterator[tuple[int, Block]]
 
 
-def is_held(cells: Sequence[Array], seed: int) -> Array:
+def is_held(cells: Sequence[Array], seed: int, share: float = SHARE) -> Array:
     """For cells given by their indices in each mode. It does not depend on how the data is cut."""
     bits = scramble(np.array([seed + 1], np.uint64))
     for indices in cells:
         bits = scramble(bits + indices.astype(np.uint64))
-    return bits < np.uint64(SHARE * 2**64)
+    return bits <= np.uint64(min(int(share * 2**64), 2**64) - 1)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from matrixops.kernels.rows import Tiles
 from matrixops.kernels.vectors import Lanes, lanes, load, maximum, store, total, zero
 from matrixops.scoring.cells import folders_of
 from matrixops.storage.blocks import Block
+from matrixops.storage.stores import Store
 from matrixops.tiling import StoredFactor
 
 Array = np.ndarray
@@ -51,17 +52,23 @@ class Request:
     seen: list[tuple[str, Sequence[int]]]  # the folder and the row cuts of each matrix whose entries are seen
     item_mode: int
     only_at: list[tuple[int, int]]  # the mode and the index that an entry must have to count as seen
+    same_ids: bool = False  # the users are the items, and each has seen itself and nothing else
 
 
-def ranking_jobs(request: Request, folder: str, memory: int) -> list[Job]:
-    """Each map writes a block `best` of `rows`, `items`, `ranks` and `scores`, in order of row and rank."""
+def ranking_jobs(
+    request: Request, folder: str, memory: int, beyond: Sequence[tuple[int, int]] = ()
+) -> list[Job]:
+    """Each map writes a block `best` of `rows`, `items`, `ranks` and `scores`, in order of row and rank.
+
+    `beyond` are further ranges of rows, for a caller that replaces the mapper.
+    """
     budget, items = Budget(memory), request.items
     user_bytes = LINE_BYTES * request.top + 8 * items.width
     height = min(max(MAP_WORK // (items.cuts[-1] * items.width), 1024), 2 * budget.batch // user_bytes)
     broadcast = items.nbytes <= budget.broadcast
     spans = [
         (start, min(start + max(height, 1), last))
-        for first, last in pairwise(request.users.cuts)
+        for first, last in [*pairwise(request.users.cuts), *beyond]
         for start in range(first, last, max(height, 1))
     ]
     inputs = folders_of([request.users, request.items])
@@ -85,36 +92,46 @@ def ranking_jobs(request: Request, folder: str, memory: int) -> list[Job]:
 def rank_span(context: Context, index: int) -> None:
     given = context.arguments
     start, stop = given["spans"][index]
-    users = StoredFactor(**given["users"]).rows(context.store, start, stop)
-    users = users * np.array(given["weights"], users.dtype)
-    seen = _seen(context, start, stop)
-    tiles = StoredFactor(**given["items"]).whole(context, given["broadcast"])
-    items, scores = best_unseen(users, tiles, seen, given["top"])
-    row, rank = np.nonzero(found := items >= 0)
+    items, scores = best_unseen(*read_span(context, start, stop), given["top"])
+    # A cosine of exactly 0 is that of a row of zeros, or of two rows with no component in common.
+    row, rank = np.nonzero(found := (items >= 0) & ((scores != 0) | (not given["same_ids"])))
     best = {"rows": row + start, "items": items[found], "ranks": rank + 1, "scores": scores[found]}
     context.write("best", index, {k: v if k == "scores" else v.astype(np.int32) for k, v in best.items()})
 
 
+def read_span(context: Context, start: int, stop: int) -> tuple[Array, Tiles, Seen]:
+    given = context.arguments
+    users = StoredFactor(**given["users"]).rows(context.store, start, stop)
+    items = StoredFactor(**given["items"]).whole(context, given["broadcast"])
+    return users * np.array(given["weights"], users.dtype), items, _seen(context, start, stop)
+
+
 def _seen(context: Context, start: int, stop: int) -> Seen:
     given = context.arguments
+    if given["same_ids"]:
+        return np.arange(stop - start + 1), np.arange(start, stop, dtype=np.int32)
     keys = [np.empty(0, np.int64)]  # rows that only a fit's side data mentions have no part
     for folder, cuts in given["seen"]:
-        for first, part in _parts(context, folder, cuts, start, stop):
+        for first, part in parts(context.store, folder, cuts, start, stop):
             if len(given["seen"]) == part["indices"].ndim == 1 and rows.height(part) == stop - start:
                 return part["indptr"], part["indices"]
             cells = [rows.row_of_each(part), *rows.further_indices(part)]
             found = (cells[0] + np.int64(first - start)) << 32 | cells[given["item_mode"]]
             masks = [cells[mode] == index for mode, index in given["only_at"]]
             keys.append(found[np.all(masks, axis=0)] if masks else found)
-    merged = np.sort(np.concatenate(keys))
-    return np.searchsorted(merged, np.arange(stop - start + 1) << 32), merged.astype(np.int32)
+    return by_row(np.sort(np.concatenate(keys)), stop - start)
 
 
-def _parts(context: Context, folder: str, cuts: Any, start: int, stop: int) -> Iterator[tuple[int, Block]]:
+def by_row(keys: Array, count: int) -> Seen:
+    """From rising numbers that have a row in their upper half and an item in the lower."""
+    return np.searchsorted(keys, np.arange(count + 1) << 32), keys.astype(np.int32)
+
+
+def parts(source: Store, folder: str, cuts: Any, start: int, stop: int) -> Iterator[tuple[int, Block]]:
     """The first row, and the sparse rows, of each block's share."""
     for n in range(bisect_right(cuts, start) - 1, min(bisect_left(cuts, stop), len(cuts) - 1)):
         first = max(start, cuts[n])
-        part = rows.cut(context.store.read(folder, "X", n), first - cuts[n], stop - cuts[n])
+        part = rows.cut(source.read(folder, "X", n), first - cuts[n], stop - cuts[n])
         yield first, rows.sparse(part, keep_zeros=False)
 
 
@@ -132,6 +149,15 @@ def best_unseen(users: Array, items: Tiles, seen: Seen, top: int) -> tuple[Array
             _rank(users[span], frozen(tile.rows), tile.start, lists, panel, products, lanes(width))
     _order(best, scores)
     return best, scores
+
+
+def best_of(scores: Array, top: int) -> Array:
+    """The same choice from one row's scores, in which -inf bars an item."""
+    top, nothing = min(top, len(scores)), np.zeros(1, np.int64)
+    best, kept = np.full((1, top), -1, np.int32), np.full((1, top), -np.inf, scores.dtype)
+    _offer(scores[None], 0, len(scores), 0, Lists(best, kept, frozen(best[0, :0]), nothing, frozen(nothing)))
+    _order(best, kept)
+    return best[best >= 0]
 
 
 @kernel

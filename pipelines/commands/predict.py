@@ -17,8 +17,11 @@ from matrixops.runs.checkpoints import BLOCKS
 from matrixops.scoring.cells import score_job
 from pipelines.commands.serving import ServingTask, Table
 from pipelines.results.fitted import Fitted
+from pipelines.commands.serving import TableTask
+from pipelines.results.fitted import Fitted
 from pipelines.serving.cells import CELLS, Cells, cell_reading
-from pipelines.serving.output import Output
+from pipelines.serving.output import Output, Table
+from pipelines.serving.reading import reading_for
 from tasks.engines.session import Session
 
 log = logging.getLogger("factorflow")
@@ -26,14 +29,14 @@ log = logging.getLogger("factorflow")
 SCORES = f"{BLOCKS}/scores"
 
 
-class Predict(ServingTask):
+class Predict(TableTask):
     """Write the ids on each line of --data, in order, with --model's prediction."""
 
     def table(self, runner: Session, fitted: Fitted, output: Output) -> Table:
         modes, matrices = mode_names(fitted.matrix), fitted.mode_matrices(runner)
         if self.format == "table":
             raise Refusal("Predict takes a list of cells, one a line, so it has no --format table.")
-        reading = self.reading_for(fitted)
+        reading = reading_for(fitted, self.data_path, self.reading())
         if reading.format == "table" and not self.columns and _is_table(self.data_path, reading, fitted):
             raise Refusal(
                 f"{self.data_path} looks like the fit's table, but Predict takes a row's and a column's id "
@@ -53,7 +56,12 @@ class Predict(ServingTask):
                 f"({', '.join(counts)}). They get the mean over that mode, and a mark under fallback."
             )
         runner.run([score_job(matrices, CELLS, cells.blocks, SCORES, runner.memory)])
-        return [*headings, "prediction", "fallback"], _batches(cells, headings, turn, fitted, output)
+        names = [
+            f"{h}_name"
+            for h, each in zip(headings, fitted.display_names[turn], strict=True)
+            if each is not None
+        ]
+        return [*headings, "prediction", "fallback", *names], _batches(cells, headings, turn, fitted, output)
 
 
 def _is_table(data: str, reading: Reading, fitted: Fitted) -> bool:
@@ -82,6 +90,7 @@ def _batches(
         ids.dtype.hasobject or words > 0 for ids, words in zip(fitted.mode_ids, cells.words, strict=True)
     ][turn]
     known = list(map(column, fitted.mode_ids[turn], texts))
+    names = {m: output.texts(each) for m, each in enumerate(fitted.display_names[turn]) if each is not None}
     bits = 1 << np.arange(len(headings))
     marks = ["|".join(compress(headings, mask & bits)) for mask in range(2 ** len(headings))]
     fallbacks = output.texts(np.array(marks, object))
@@ -92,4 +101,5 @@ def _batches(
             both = pa.concat_arrays([old, new]) if len(new) else old
             ids.append(both.take(to_arrow(np.where(index < 0, len(old) - 1 - index, index))))
         scores = output.store.read(SCORES, "scores", block)["values"]
-        yield [*ids, to_arrow(scores), fallbacks.take(to_arrow(bits @ (indices < 0)))]
+        shown = (each.take(to_arrow(np.ma.masked_less(indices[mode], 0))) for mode, each in names.items())
+        yield [*ids, to_arrow(scores), fallbacks.take(to_arrow(bits @ (indices < 0))), *shown]

@@ -1,13 +1,15 @@
 """The models as scikit-learn estimators. They run the same rules and engine as the commands."""
 
+from pipelines.estimators.lists import ListEstimator
 from pipelines.estimators.matrices import MatrixEstimator
 from pipelines.estimators.tensors import TensorEstimator
-from pipelines.estimators.tensors import UnknownIdWarning as UnknownIdWarning
 from pipelines.models.convex import ConvexNMFModel
 from pipelines.models.cp import CPModel
 from pipelines.models.flexifact import FlexiFaCTModel
+from pipelines.models.implicit import ImplicitALSModel
 from pipelines.models.nmf import NMFModel
 from pipelines.models.tri import TriFactorizationModel
+from pipelines.serving.model import UnknownIdWarning as UnknownIdWarning
 
 
 class NMF(MatrixEstimator):
@@ -24,6 +26,10 @@ class TriFactorization(MatrixEstimator):
 
 class CP(TensorEstimator):
     model_class = CPModel
+
+
+class ImplicitALS(ListEstimator):
+    model_class = ImplicitALSModel
 
 
 class FlexiFaCT(TensorEstimator):

@@ -1,6 +1,5 @@
 """FlexiFaCT and CP as regressors, which predict a cell's value from its ids."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -13,19 +12,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from matrixops.errors import Refusal
 from matrixops.ingest import Reading, id_batches, mode_names, rows
-from matrixops.ingest.readers import as_array, is_frame, path_of
+from matrixops.ingest.readers import is_frame, source_of
 from matrixops.scoring.cells import score_job
 from matrixops.storage.blocks import Block
 from matrixops.storage.stores import Store
-from pipelines.estimators.base import Estimator, check_unmasked, plain
+from pipelines.estimators.base import Estimator, check_unmasked
 from pipelines.models.options import Option
 from pipelines.results.fitted import Fitted
 from pipelines.serving.cells import CELLS, Cells, cell_reading
 from pipelines.serving.lists import Ranking
-
-
-class UnknownIdWarning(UserWarning):
-    """Some predictions are fallbacks."""
+from pipelines.serving.model import warn_of_fallbacks
 
 
 class TensorEstimator(RegressorMixin, Estimator):
@@ -40,15 +36,18 @@ class TensorEstimator(RegressorMixin, Estimator):
         Without it, X is the data itself: a dense or sparse array, a frame of entries, or a file.
         """
         with self._in_python_terms():
-            reading = Reading(columns=self.columns or "", format=self.format or "")
-            if y is not None:
-                X, reading = _entries(X, y, reading)
-            elif self.model_class.needs.absent == "zero":
-                check_unmasked("X", X)
-        source = plain(X) if path_of(X) or is_frame(X) else as_array(X)
+            source, reading = self._input(X, y)
         self._fit(source, reading, getattr(source if y is None else np.asarray(y), "dtype", None))
         self._reading = reading
         return self
+
+    def _input(self, X: Any, y: Any) -> tuple[Any, Reading]:
+        reading = Reading(columns=self.columns or "", format=self.format or "")
+        if y is not None:
+            return _entries(X, y, reading)
+        if self.model_class.needs.absent == "zero":
+            check_unmasked("X", X)
+        return source_of(X), reading
 
     def predict(self, X: Any, return_fallback: bool = False) -> Any:
         """The value of each cell in X, which holds a column of ids, or of positions, for each mode.
@@ -71,8 +70,7 @@ class TensorEstimator(RegressorMixin, Estimator):
         if return_fallback:
             return scores, unknown
         if unknown.any():
-            message = f"{unknown.sum():,} of {len(unknown):,} cells have an id that the fit never saw."
-            warnings.warn(f"{message} They get the mean over that mode.", UnknownIdWarning, stacklevel=2)
+            warn_of_fallbacks(unknown.sum(), len(unknown))
         return scores
 
     def recommend(
@@ -86,13 +84,16 @@ class TensorEstimator(RegressorMixin, Estimator):
         check_scalar(top, "top", Integral)
         fitted, places = self._fitted, [(str(name), str(id)) for name, id in (at or {}).items()]
         with self._in_python_terms(), self._session() as runner:
-            with runner.store.publish(fitted.matrix.folder) as write:
-                for index, block in enumerate(self._seen):
-                    write("X", index, block)
+            self._restore_seen(runner.store)
             ranking = Ranking.of(fitted, int(top), places, unseen)
             best = rows.join(list(ranking.run(runner, [fitted.matrix])))
         users, items = fitted.mode_ids[0][best["rows"]], fitted.mode_ids[ranking.item_mode][best["items"]]
         return dict(zip(ranking.headings, (users, items, best["ranks"], best["scores"]), strict=True))
+
+    def _restore_seen(self, store: Store) -> None:
+        with store.publish(self._fitted.matrix.folder) as write:
+            for index, block in enumerate(self._seen):
+                write("X", index, block)
 
     def _keep(self, store: Store, fitted: Fitted) -> None:
         super()._keep(store, fitted)

@@ -10,10 +10,12 @@ from matrixops.errors import Refusal
 from matrixops.runs.checkpoints import Checkpoints, finishing, stage
 from matrixops.runs.state import State
 from pipelines.fitting import sgd_setup
+from pipelines.fitting.implicit_solver import ImplicitSolver
 from pipelines.fitting.rule_solver import RuleSolver
 from pipelines.fitting.solver import Setup, Solver
 from pipelines.models.base import Model
 from pipelines.models.flexifact import FlexiFaCTModel
+from pipelines.models.implicit import ImplicitALSModel
 from pipelines.models.rule import Rule
 from pipelines.summary import Summary
 from tasks.engines.session import Session
@@ -30,6 +32,8 @@ def solver_for(model: Model, session: Session, setup: Setup) -> Solver:
     """Ingests, and computes whatever else the whole run shares."""
     if isinstance(model, FlexiFaCTModel):
         return sgd_setup.prepare(model, session, setup)
+    if isinstance(model, ImplicitALSModel):
+        return ImplicitSolver(model, session, setup)
     assert isinstance(model, Rule)
     return RuleSolver(model, session, setup)
 

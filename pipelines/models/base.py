@@ -40,6 +40,7 @@ class Model:
     tol: ClassVar[float] = 3e-5  # the default
     needs: ClassVar[Needs] = Needs(nonnegative=True)
     memberships: ClassVar[tuple[str, ...]] = ()  # factors whose largest entry in a row is that row's cluster
+    predicts_values: ClassVar[bool] = True  # or else its scores serve only to rank
     paper: ClassVar[dict[str, Any]] = {"init": "random"}  # the defaults of the task that follows the paper
     # By edition, what an option that was left out meant up to then, if that is not today's default.
     # After a default is changed, {1: {"init": "random"}} keeps the runs of edition 1 going.
@@ -98,6 +99,10 @@ class Model:
     def mode_matrices(self, fit: Solution) -> list[Expr]:
         """One for each mode of X. A cell's prediction is the product of its rows, summed over columns."""
         raise NotImplementedError
+
+    def profiles(self, fit: Solution, mode: int) -> Expr:
+        """The rows by which the ids of one mode are alike."""
+        return self.mode_matrices(fit)[mode]
 
     def bases(self, fit: Solution) -> list[Expr]:
         """For each mode but the first, the matrix that the loadings of a row multiply."""

@@ -97,6 +97,9 @@ class FlexiFaCTModel(Model):
             matrices.append(matrix)
         return matrices
 
+    def profiles(self, fit: Solution, mode: int) -> Expr:
+        return fit.factors[fit.summary["main_factors"][mode]]
+
     def fold(self, fit: Solution, new: Expr, bases: list[Expr]) -> Expr:
         summary = cast(FlexiFaCTSummary, fit.summary)
         simplex = self.simplex_by_factor().get(name := summary["main_factors"][0])

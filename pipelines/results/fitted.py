@@ -11,9 +11,10 @@ import numpy as np
 from matrixops.errors import Refusal
 from matrixops.expressions import Axis, Expr, data, stored
 from matrixops.graph import walk
-from matrixops.ingest import Reading, ids, ingest, mode_names, weighting_of
+from matrixops.ingest import Needs, Reading, ids, ingest, mode_names, weighting_of
 from matrixops.ingest.indexing import Known
 from matrixops.ingest.legends import headings_of
+from matrixops.ingest.legends import legend_of
 from matrixops.ingest.weighting import Weighting
 from matrixops.job import Runner
 from matrixops.matrix import Layout, Matrix
@@ -46,6 +47,7 @@ class Fitted:
     weighting: Weighting | None = field(repr=False)
     mode_ids: list[np.ndarray] = field(repr=False)  # by mode of that data; side data may have added some
     cuts: dict[str, tuple[int, ...]] = field(repr=False)  # of each factor that has a row for each id
+    display_names: list[np.ndarray | None] = field(repr=False)  # like `mode_ids`, where the data has any
 
     @classmethod
     def of(
@@ -71,9 +73,9 @@ class Fitted:
         }
         cuts = {name: Matrix.open(store, at).cuts[mode] for name, (at, mode) in places.items()}
         mode_ids = [labels[place] for place in of_data]
-        return cls(
-            factors, by_factor, history, summary, origin, matrix, weighting_of(store, matrix), mode_ids, cuts
-        )
+        names = [_padded(legend_of(store, matrix, mode).names, known) for mode, known in enumerate(mode_ids)]
+        weighting = weighting_of(store, matrix)
+        return cls(factors, by_factor, history, summary, origin, matrix, weighting, mode_ids, cuts, names)
 
     @cached_property
     def model(self) -> Model:
@@ -103,21 +105,29 @@ class Fitted:
 
     def mode_matrices(self, runner: Runner) -> list[StoredFactor]:
         """The model's, stored for the jobs that score cells."""
-        matrices = [each.astype(self.model.dtype) for each in self.model.mode_matrices(self.solution)]
-        found = self.compute(runner, {f"side{mode}": m for mode, m in enumerate(matrices)}, f"{BLOCKS}/sides")
+        return self.stored_factors(runner, self.model.mode_matrices(self.solution), f"{BLOCKS}/sides")
+
+    def stored_factors(self, runner: Runner, matrices: list[Expr], folder: str) -> list[StoredFactor]:
+        matrices = [each.astype(self.model.dtype) for each in matrices]
+        found = self.compute(runner, {f"side{mode}": m for mode, m in enumerate(matrices)}, folder)
         return [
             StoredFactor(*at.address, each.shape[0].cuts, int(each.shape[1]), each.dtype)  # type: ignore[union-attr]
             for at, each in zip(found.values(), matrices, strict=True)
         ]
 
     def ingest(
-        self, runner: Runner, source: Any, reading: Reading, known: Known, weighting: Weighting | None = None
+        self,
+        runner: Runner,
+        source: Any,
+        reading: Reading,
+        known: Known,
+        weighting: Weighting | None = None,
+        needs: Needs | None = None,
     ) -> Matrix:
-        """New data, under the model's rules for values and in its dtype."""
+        """New data, in the model's dtype and, unless others are given, under its `needs`."""
         layout = Layout(runner.memory, self.model.rank, self.model.dtype)
-        new = ingest(
-            runner, source, reading, self.model.named_needs, layout, NEW, known, weighting, self.base
-        )
+        needs = needs or self.model.named_needs
+        new = ingest(runner, source, reading, needs, layout, NEW, known, weighting, self.base)
         if len(new.shape) != len(self.matrix.shape):
             raise Refusal(f"The data has {len(new.shape)} modes, and the model {len(self.matrix.shape)}.")
         ours, theirs = ([name.casefold() for name in mode_names(each)] for each in (self.matrix, new))
@@ -145,6 +155,11 @@ class Fitted:
                 rows = self.factors[name].__getitem__
                 inputs[name] = Stored.cut(runner.store, FACTORS, name, rows, block_slices(node))
         return plan(outputs, Limits(runner.memory), use_driver=True).run(runner, folder, inputs)
+
+
+def _padded(names: np.ndarray | None, known: np.ndarray) -> np.ndarray | None:
+    """An id that only side data has is its own name."""
+    return None if names is None else np.array([*names, *map(str, known[len(names) :])], object)
 
 
 def block_slices(factor: Expr) -> list[slice]:

@@ -1,12 +1,16 @@
 """Each row's best unseen items: which mode is ranked, and where the others are fixed."""
 
-from collections.abc import Iterable, Iterator
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from matrixops.arrow import to_arrow
 from matrixops.errors import Refusal
+from matrixops.expressions import Expr, sqrt
 from matrixops.ingest import locate
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
@@ -15,6 +19,9 @@ from matrixops.scoring.ranking import Request, ranking_jobs
 from matrixops.storage.blocks import Block
 from pipelines.models.options import check_range
 from pipelines.results.fitted import Fitted
+from pipelines.serving.output import Output, Table
+
+log = logging.getLogger("factorflow")
 
 
 @dataclass(frozen=True)
@@ -41,28 +48,82 @@ class Ranking:
     def headings(self) -> list[str]:
         return [self.fitted.headings[0], self.fitted.headings[self.item_mode], "rank", "score"]
 
-    def run(self, runner: Runner, seen: list[Matrix]) -> Iterator[Block]:
-        """Runs the jobs at once, and reads their `best` blocks as they are asked for."""
-        sides = self.fitted.mode_matrices(runner)
-        weights = np.ones(sides[0].width)
-        for mode, index in self.fixed.items():
-            weights *= sides[mode].rows(runner.store, index, index + 1)[0]
-        request = Request(
-            users=sides[0],
-            items=sides[self.item_mode],
-            weights=weights.tolist(),
+    @property
+    def only_at(self) -> list[tuple[int, int]]:
+        """The mode and the index that an entry must have to count as seen."""
+        return list(self.fixed.items()) if self.unseen == "at" else []
+
+    def weights(self, row: Callable[[int, int], np.ndarray]) -> Any:
+        """Of each column of the factors, given a way to get the row at a mode and an index."""
+        return math.prod(row(mode, index) for mode, index in self.fixed.items())
+
+    def request(self, runner: Runner, seen: list[Matrix]) -> Request:
+        factors = self.fitted.mode_matrices(runner)
+        weights = self.weights(lambda mode, index: factors[mode].rows(runner.store, index, index + 1)[0])
+        return Request(
+            users=factors[0],
+            items=factors[self.item_mode],
+            weights=(np.ones(factors[0].width) * weights).tolist(),
             top=self.top,
             seen=[(matrix.folder, matrix.cuts[0]) for matrix in seen],
             item_mode=self.item_mode,
-            only_at=list(self.fixed.items()) if self.unseen == "at" else [],
+            only_at=self.only_at,
         )
-        runner.run(jobs := ranking_jobs(request, f"{BLOCKS}/best", runner.memory))
-        return (runner.store.read(job.folder, "best", index) for job in jobs for index in range(job.maps))
+
+    def run(self, runner: Runner, seen: list[Matrix]) -> Iterator[Block]:
+        return _run(runner, self.request(runner, seen))
+
+
+def _run(runner: Runner, request: Request) -> Iterator[Block]:
+    """Runs the jobs at once, and reads their `best` blocks as they are asked for."""
+    runner.run(jobs := ranking_jobs(request, f"{BLOCKS}/best", runner.memory))
+    return (runner.store.read(job.folder, "best", index) for job in jobs for index in range(job.maps))
+
+
+def directions(fitted: Fitted, mode: int) -> Expr:
+    """That mode's rows at length 1, so that their products are cosines."""
+    rows = fitted.model.profiles(fitted.solution, mode)
+    return rows / sqrt((rows * rows).sum(1))
+
+
+def neighbours(fitted: Fitted, runner: Runner, mode: int, top: int) -> Iterator[Block]:
+    check_range("top", top, 1)
+    (rows,) = fitted.stored_factors(runner, [directions(fitted, mode)], f"{BLOCKS}/directions")
+    return _run(runner, Request(rows, rows, [1.0], min(top, rows.cuts[-1]), [], mode, [], same_ids=True))
+
+
+def list_table(
+    lists: Iterable[Block], fitted: Fitted, modes: dict[str, tuple[str, int]], output: Output
+) -> Table:
+    """`modes` has the heading and the mode of the "rows" and of the "items". Their names come last."""
+    ids = [(part, heading, fitted.mode_ids[mode]) for part, (heading, mode) in modes.items()]
+    names = [(part, f"{heading}_name", fitted.display_names[mode]) for part, (heading, mode) in modes.items()]
+    named = [(part, heading, output.texts(each)) for part, heading, each in ids + names if each is not None]
+    count = len(ids[0][2])
+
+    def batches() -> Iterator[list[Any]]:
+        served = 0
+        for best in lists:
+            served += int(np.count_nonzero(best["ranks"] == 1))
+            columns = [labels.take(to_arrow(best[part])) for part, _, labels in named]
+            yield [*columns[:2], to_arrow(best["ranks"]), to_arrow(best["scores"]), *columns[2:]]
+        if served < count:
+            reason = "are like no other" if modes["rows"][1] == modes["items"][1] else "have seen every item"
+            log.warning(f"{count - served:,} of {count:,} rows {reason}, and get no lines.")
+
+    headings = [heading for _, heading, _ in named]
+    return [*headings[:2], "rank", "score", *headings[2:]], batches()
+
+
+def mode_named(fitted: Fitted, name: str) -> int:
+    if (mode := _mode(fitted, name)) < 0:
+        raise Refusal(f"--mode is {' or '.join(fitted.headings)}, or a number from 1, not {name}.")
+    return mode
 
 
 def _fixed(fitted: Fitted, ids: list[np.ndarray], at: list[tuple[str, str]]) -> dict[int, int]:
     modes = [_mode(fitted, name.strip()) for name, _ in at]
-    if len(at) != len(ids) - 2 or len(set(modes) - {0}) < len(at):
+    if len(at) != len(ids) - 2 or len(set(modes) - {0, -1}) < len(at):
         raise _misplaced(fitted.headings, ids)
     fixed = {}
     for mode, (name, label) in zip(modes, at, strict=True):
@@ -74,7 +135,7 @@ def _fixed(fitted: Fitted, ids: list[np.ndarray], at: list[tuple[str, str]]) -> 
 
 
 def _mode(fitted: Fitted, name: str) -> int:
-    """By its heading, its number from 1, or the month in --columns time:month. 0 if there is none."""
+    """By its heading, its number from 1, or the month in --columns time:month. -1 if there is none."""
     from matrixops.ingest.readers.columns import tokens
 
     count = len(fitted.headings)
@@ -82,7 +143,7 @@ def _mode(fitted: Fitted, name: str) -> int:
     for names in ([heading.casefold() for heading in fitted.headings], units, list("12345678"[:count])):
         if name and name.casefold() in names:
             return names.index(name.casefold())
-    return 0
+    return -1
 
 
 def _misplaced(headings: list[str], ids: list[np.ndarray]) -> Refusal:

@@ -1,7 +1,9 @@
 """An output file, and the hidden folder beside it that holds its work in progress and says what made it."""
 
+import json
 import posixpath
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,16 +16,19 @@ from matrixops.runs.checkpoints import BLOCKS
 from matrixops.runs.folder import Workspace
 from matrixops.runs.identity import Identity
 from matrixops.storage import blocks
+from pipelines.results.export.replacing import durable
 from pipelines.results.export.tables import as_text, write_table
 
 REQUEST = "request"  # what the work in the folder is for
 RECEIPT = "receipt"  # the fingerprint of the file, written just before the file appears
 
+Table = tuple[Sequence[str], Iterable[Sequence[Any]]]  # headings, and batches of Arrow arrays
+
 
 class Output(Workspace):
-    def __init__(self, file: str) -> None:
-        if extension(file) not in ("csv", "parquet"):
-            raise Refusal(f"--out names a file that ends in .csv or .parquet, not {file}.")
+    def __init__(self, file: str, endings: Sequence[str]) -> None:
+        if extension(file) not in endings:
+            raise Refusal(f"--out names a file that ends in .{' or .'.join(endings)}, not {file}.")
         parent, name = posixpath.split(file)
         super().__init__(posixpath.join(parent, f".{name}.factorflow"))
         self.file = file
@@ -70,10 +75,17 @@ class Output(Workspace):
     ) -> None:
         """Each batch has an Arrow array for each heading. The file appears whole, unless `check` raises."""
         names = self.texts(np.array(headings, object)).to_pylist()
+        with self._draft(check) as draft:
+            write_table(draft, ((names, batch) for batch in batches))
+
+    def write_json(self, value: Any, check: Callable[[], None]) -> None:
+        with self._draft(check) as draft, durable(draft) as file:
+            file.write(json.dumps(value, indent=1).encode())
+
+    @contextmanager
+    def _draft(self, check: Callable[[], None]) -> Iterator[str]:
         with self.store.staging() as staged:
-            write_table(
-                draft := f"{staged}/draft.{extension(self.file)}", ((names, batch) for batch in batches)
-            )
+            yield (draft := f"{staged}/draft.{extension(self.file)}")
             check()
             self._write(RECEIPT, fingerprint(draft, Reading()))
             try:

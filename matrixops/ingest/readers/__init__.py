@@ -15,7 +15,7 @@ from matrixops.ingest.readers import arrays, paths
 from matrixops.ingest.readers.lines import Text
 from matrixops.ingest.readers.names import read_names
 from matrixops.ingest.source import OpenedInput
-from matrixops.storage.paths import files_at
+from matrixops.storage.paths import files_at, location
 
 IN_MEMORY = "The data"
 
@@ -32,6 +32,11 @@ def as_array(source: Any) -> Any:
     if np.ma.isMaskedArray(source):
         return np.ma.filled(source.astype(np.float64), np.nan)
     return source if arrays.is_sparse(source) else np.asarray(source)
+
+
+def source_of(given: Any) -> Any:
+    """What a caller passed, as a path, a frame or an array."""
+    return location(given) if path_of(given) else given if is_frame(given) else as_array(given)
 
 
 def open_source(

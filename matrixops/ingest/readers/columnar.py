@@ -20,6 +20,7 @@ from matrixops.job import reference
 
 PART_ROWS = 2**22
 TOP_ROWS = 2000
+COLUMNS = b"factorflow.columns"  # in a file's metadata: its own --columns
 
 
 def as_table(frame: Any) -> Any:
@@ -126,7 +127,8 @@ def _describe(name: str, schema: Any, count: int, reading: Reading, modes: list[
         ids, source.setup = [] if index is None else [index], {"table": {"values": values, "index": index}}
     else:
         header = [column for column in header if not column.startswith("__index_level_")]
-        selection = Selection.of(reading.columns, header, len(header), name, modes)
+        columns = reading.columns or (schema.metadata or {}).get(COLUMNS, b"").decode()
+        selection = Selection.of(columns, header, len(header), name, modes)
         source = OpenedInput(
             name, "labels", [None] * len(selection.ids), count, modes=selection.modes(header)
         )

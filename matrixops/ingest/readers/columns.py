@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from matrixops.arrow import to_arrow
-from matrixops.errors import Refusal, UnchosenColumns
+from matrixops.errors import NoValueColumn, Refusal, UnchosenColumns
 from matrixops.ingest import rows
 from matrixops.ingest.readers.fields import BadRow, require
 from matrixops.ingest.source import Chunk
@@ -120,7 +120,7 @@ def _unchosen(header: list[str], width: int, path: str) -> Refusal:
     listed = ", ".join([name or "unnamed" for name in header[:8]] + ["..."] * (len(header) > 8))
     if width < 2:
         return Refusal(f"{path} has one column. If its lines have several fields, name the --delimiter.")
-    return UnchosenColumns(
+    return (NoValueColumn if width == 2 else UnchosenColumns)(
         f"{path} has {width} columns{listed and f' ({listed})'}. "
         f"If its lines are entries, choose the ids and then the value: --columns {example}\n"
         "If it is a dense table, say so: --format table"
@@ -183,9 +183,9 @@ def encode(array: Any, modifier: str, trim: bool) -> tuple[np.ndarray, Any]:
     else:  # several times faster than hashing their digits
         labels, codes = _distinct(integers)
     if modifier not in ("", "split"):
-        times = _times(labels) if integers is None else _since_1970(labels)
-        require(~np.isnat(times)[codes], "a time is neither seconds since 1970 nor like 2024-01-31T12:00")
-        places, labels = _buckets(times, modifier)
+        moments = times(labels) if integers is None else _since_1970(labels)
+        require(~np.isnat(moments)[codes], "a time is neither seconds since 1970 nor like 2024-01-31T12:00")
+        places, labels = _buckets(moments, modifier)
         codes = places[codes]
     return codes.astype(np.int32, copy=False), labels
 
@@ -247,7 +247,7 @@ def _split(array: Any) -> tuple[Any, np.ndarray]:
     return items.filter(filled), parents.filter(filled).to_numpy()
 
 
-def _times(labels: Any) -> np.ndarray:
+def times(labels: Any) -> np.ndarray:
     """In UTC; NaT for a label that is no time."""
     with suppress(pa.ArrowInvalid):
         return _since_1970(labels.cast(pa.float64()).to_numpy())
