@@ -21,6 +21,10 @@ from tasks.parameters import Location, Real, Text, Whole
 log = logging.getLogger("factorflow")
 
 
+def labels_input(path: str) -> Input:
+    return Input.of(path, partial(fingerprint, path, Reading()))
+
+
 class Evaluate(ServingTask):
     """Score --model on held-out --data or on known --labels, beside a plain baseline."""
 
@@ -45,8 +49,7 @@ class Evaluate(ServingTask):
         identity = super().identity()
         if not self.labels:
             return identity
-        labels = Input.of(path := self.path_of("labels"), partial(fingerprint, path, Reading()))
-        return replace(identity, inputs=identity.inputs | {"labels": labels})
+        return replace(identity, inputs=identity.inputs | {"labels": labels_input(self.labels)})
 
     def _thresholds(self) -> dict[str, float | None]:
         """None stands for the baseline's score."""

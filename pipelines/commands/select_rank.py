@@ -20,8 +20,10 @@ from matrixops.scoring.holdout import SHARE, Holdout, too_small
 from matrixops.storage import blocks
 from matrixops.store import FileStore
 from pipelines.commands.base import GoalTask
+from pipelines.commands.evaluate import Evaluate, labels_input
 from pipelines.commands.fit import Fit, ModelTask, add_parameter, parameter
 from pipelines.commands.reading import ReadingOptions
+from pipelines.commands.split import Split
 from pipelines.fitting.goals import identity_of
 from pipelines.fitting.solver import Setup
 from pipelines.models.base import MAX_RANK, TOL_HELP
@@ -41,6 +43,10 @@ log = logging.getLogger("factorflow")
 
 # Each is a folder that --data accepts.
 WHOLE, TRAINING = f"{BLOCKS}/data", f"{BLOCKS}/training"
+SPLIT = f"{BLOCKS}/split"
+UNREAD = vars(Reading()) | {"skip_lines": "0"}
+OF_LABELS = ("nmi", "ari")
+SCORES = ("ndcg", "precision", "recall", "rmse", *OF_LABELS)
 SLACK = 0.005
 
 
@@ -59,6 +65,8 @@ class SelectRank(ReadingOptions, GoalTask):
     iterations = Whole(description="the upper limit of each fit")
     tol = Real(description=TOL_HELP)
     plan = Text(significant=False, description=Fit.plan.description)
+    score = Text(description="one of Evaluate's to choose by, such as ndcg, which is ImplicitALS's default")
+    labels = Location(description="for --score nmi or ari: an id and its known label on each line")
 
     @classmethod
     def get_params(cls) -> list[tuple[str, luigi.Parameter]]:
@@ -73,7 +81,7 @@ class SelectRank(ReadingOptions, GoalTask):
     def fits(self) -> dict[int, Fit]:
         """An ordinary task for each rank, with a run folder of its own."""
         kind = self._kind()
-        own = set(SelectRank.get_param_names(True)) - {"task", "ranks"}
+        own = set(SelectRank.get_param_names(True)) - {"task", "ranks", "score", "labels"}
         options = {name: getattr(self, name) for name in own if getattr(self, name) is not None}
         if misplaced := [flag(name) for name in sorted(options.keys() - kind.get_param_names(True))]:
             raise Refusal(
@@ -82,9 +90,9 @@ class SelectRank(ReadingOptions, GoalTask):
         options = kind.model_class.defaults_in(edition_of(self.workspace().record())) | options
         if self.validates:
             options = {"validation": SHARE} | options
-        options["data"] = f"{self.place}/{WHOLE if self.validates else TRAINING}"
+        options["data"] = f"{self.place}/{self._fitted_to}"
         # The one ingest has used these up, so they must not come back from luigi.cfg. --coupled needs one.
-        options |= vars(Reading()) | {"skip_lines": "0", "encoding": self.encoding}
+        options |= UNREAD | {"encoding": self.encoding}
         return {
             rank: kind(**options | {"rank": rank, "out": f"{self.place}/{RANKS}/{rank}"})
             for rank in self._ranks()
@@ -93,12 +101,29 @@ class SelectRank(ReadingOptions, GoalTask):
     @property
     def validates(self) -> bool:
         """Whether the model holds out entries by itself."""
-        return "validation" in options_of(self._kind().model_class)
+        return "validation" in options_of(self._kind().model_class) and not self._measure
+
+    @property
+    def _measure(self) -> str | None:
+        """The score of Evaluate that decides, if any."""
+        if self.score not in (None, *SCORES):
+            raise Refusal(f"--score is {', '.join(SCORES[:-1])} or {SCORES[-1]}, not {self.score}.")
+        if self.score in OF_LABELS and not self.labels:
+            raise Refusal(f"--score {self.score} compares clusters with known labels. Add --labels.")
+        return self.score or (None if self._kind().model_class.predicts_values else "ndcg")
+
+    @property
+    def _fitted_to(self) -> str:
+        if self.validates or self._measure in OF_LABELS:
+            return WHOLE
+        return f"{SPLIT}/train" if self._measure else TRAINING
 
     def _kind(self) -> type[Fit]:
         if issubclass(kind := task_named(self.task), Fit) and hasattr(kind, "model_class"):
             return kind
-        raise Refusal(f"--task is NMF, ConvexNMF, TriFactorization, CP or FlexiFaCT, not {self.task}.")
+        raise Refusal(
+            f"--task is NMF, ConvexNMF, TriFactorization, CP, FlexiFaCT or ImplicitALS, not {self.task}."
+        )
 
     def _ranks(self) -> list[int]:
         given = (self.ranks or "").strip("[]() ").replace(",", " ").split()
@@ -127,7 +152,12 @@ class SelectRank(ReadingOptions, GoalTask):
             {"task": first.name} | {name: value for name, value in each.items() if name not in varying}
             for each in (identity.settings, identity.implied)
         )
-        return Identity("SelectRank", settings, identity.inputs, implied)
+        inputs = identity.inputs
+        if self._measure:
+            settings["score"] = self._measure
+        if self._measure in OF_LABELS:
+            inputs = inputs | {"labels": labels_input(self.labels)}
+        return Identity("SelectRank", settings, inputs, implied)
 
     def output(self) -> luigi.Target:
         return target(f"{self.place}/{RESULT}")
@@ -147,7 +177,8 @@ class SelectRank(ReadingOptions, GoalTask):
             self.show(f"rank {rank}, fit {number + 1} of {len(self.fits)}", number / len(self.fits))
             fit.run()
             scores.append(self._score(store, matrix, fit.place))
-            log.info("Rank %d has a held-out error of %.5g.", rank, scores[-1]["held_out_error"])
+            found = scores[-1].get("score", scores[-1]["held_out_error"])
+            log.info("Rank %d has a held-out %s of %.5g.", rank, self._measure or "error", found)
         summary: RanksSummary = {
             **cast(RanksSummary, self._request()),
             "data": setup.source,
@@ -165,7 +196,10 @@ class SelectRank(ReadingOptions, GoalTask):
     def _ingest(self, session: Session, setup: Setup) -> Matrix:
         fit = self.fits[max(self.fits)]
         matrix = setup.ingest(session, model := fit.model(), f"{WHOLE}/{INGESTED}")
-        if not self.validates:
+        if self._fitted_to == f"{SPLIT}/train":
+            self._step(Split, data=f"{self.place}/{WHOLE}", by="user", out=f"{self.place}/{SPLIT}").run()
+            return matrix
+        if self._fitted_to == TRAINING:
             Holdout(matrix, model.seed).write_training(session, f"{TRAINING}/{INGESTED}")
         if not FileStore(self.place).files.checks:  # a fit would refuse damaged input; here it is rebuilt
             Ingested.open(fit.data).verify()
@@ -176,12 +210,35 @@ class SelectRank(ReadingOptions, GoalTask):
         assert summary
         facts = summary["settings"]["rank"], summary["iterations"], summary["converged"]
         score = Score(rank=facts[0], iterations=facts[1], converged=facts[2], held_out_error=0)
+        if self._measure:
+            return score | self._evaluated(run, self._measure)
         if not self.validates:
             return score | {"held_out_error": self._held_out_error(store, matrix, run)}
         if not summary["held_out"]:
             raise too_small(matrix)
         rmse, size = summary["held_out"][-1], math.sqrt(matrix.squares / matrix.entries)
         return score | {"held_out_error": rmse / size, "held_out_rmse": rmse}
+
+    def _step(self, kind: Any, **options: Any) -> Any:
+        """A task with this one's resources, which takes no reading options from luigi.cfg."""
+        shared = UNREAD | {name: getattr(self, name) for name in ("memory", "threads", "engine", "seed")}
+        names = kind.get_param_names(True)
+        return kind(
+            **{name: value for name, value in shared.items() if name in names and value is not None} | options
+        )
+
+    def _evaluated(self, run: str, name: str) -> Any:
+        against = {"labels": self.labels} if name in OF_LABELS else {"data": f"{self.place}/{SPLIT}/test"}
+        out = f"{self.place}/{BLOCKS}/scores/{result_fingerprint(run)}.json"
+        (task := self._step(Evaluate, model=run, out=out, **against)).run()
+        if name not in (scores := task.scores()):
+            raise Refusal(f"{self.task} has no --score {name} here, only {', '.join(scores['baseline'])}.")
+        ours, plain = scores[name], scores["baseline"][name]
+        return {
+            "score": ours,
+            "baseline": plain,
+            "held_out_error": ours / (plain or 1) if name == "rmse" else 1 - ours,
+        }
 
     def _held_out_error(self, store: FileStore, matrix: Matrix, run: str) -> float:
         folder, work = (f"{BLOCKS}/{name}-{result_fingerprint(run)}" for name in ("score", "scoring"))

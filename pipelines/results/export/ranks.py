@@ -13,6 +13,8 @@ class Score(TypedDict):
     converged: bool
     held_out_error: float
     held_out_rmse: NotRequired[float]
+    score: NotRequired[float]  # the one of Evaluate that the settings name, and its baseline's
+    baseline: NotRequired[float]
 
 
 class RanksSummary(Summary):
@@ -23,16 +25,18 @@ class RanksSummary(Summary):
 
 def rank_report(summary: RanksSummary) -> str:
     ranks, suggested = summary["ranks"], summary["suggested_rank"]
-    errors, chosen = [score["held_out_error"] for score in summary["scores"]], ranks.index(suggested)
-    plot = plots.line(ranks, errors, "rank", "held-out error", chosen)
+    errors, chosen = [s.get("score", s["held_out_error"]) for s in summary["scores"]], ranks.index(suggested)
+    name = summary["settings"].get("score", "error")
+    plot = plots.line(ranks, errors, "rank", f"held-out {name}", chosen)
+    note = "Relative, on cells that no fit saw." if name == "error" else "As Evaluate scores it."
     parts = [
-        section("Held-out error", "Relative, on cells that no fit saw. The ring marks the suggestion.", plot),
+        section(f"Held-out {name}", f"{note} The ring marks the suggestion.", plot),
         section(
             "Fits", " ".join(_cautions(summary)) or "Each has a report in ranks/.", table(*_table(summary))
         ),
         settings_section(summary["settings"] | {"iterations": summary["iterations"], "tol": summary["tol"]}),
     ]
-    figures = {"Suggested rank": str(suggested), "Its held-out error": f"{errors[chosen]:.4g}"}
+    figures = {"Suggested rank": str(suggested), f"Its held-out {name}": f"{errors[chosen]:.4g}"}
     title = f"Ranks for {summary['settings']['task']} of {data_name(summary)}"
     return page(title, data_size(summary), figures, panels(parts))
 
@@ -45,6 +49,8 @@ def rank_lines(summary: RanksSummary) -> list[str]:
 
 def _table(summary: RanksSummary) -> tuple[list[str], list[list[str]]]:
     headings = {"rank": "Rank", "held_out_error": "Held-out error", "held_out_rmse": "Held-out RMSE"}
+    if name := summary["settings"].get("score"):
+        headings = {"rank": "Rank", "score": f"Held-out {name}", "baseline": "Its baseline"}
     headings |= {"iterations": "Iterations", "converged": "Converged"}
     shown = [key for key in headings if key in summary["scores"][0]]
     return [headings[key] for key in shown], [
@@ -59,7 +65,11 @@ def _cell(value: Any) -> str:
 
 
 def _cautions(summary: RanksSummary) -> list[str]:
-    if min(score["held_out_error"] for score in summary["scores"]) >= 1:
+    if name := summary["settings"].get("score"):
+        sign = -1 if name == "rmse" else 1
+        if all(sign * score["score"] <= sign * score["baseline"] for score in summary["scores"]):
+            return ["No rank beats the baseline."]
+    elif min(score["held_out_error"] for score in summary["scores"]) >= 1:
         return ["No rank predicts the held-out cells better than zeros do."]
     if summary["suggested_rank"] == summary["ranks"][-1]:
         return ["The error is still falling at the largest rank. Add larger ones to --ranks."]
