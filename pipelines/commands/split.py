@@ -10,6 +10,7 @@ import luigi
 from matrixops.arrow import to_arrow
 from matrixops.errors import Refusal
 from matrixops.ingest import Needs, Reading, fingerprint, ingest, mode_names
+from matrixops.ingest.legends import headings_of
 from matrixops.ingest.preview import with_value
 from matrixops.ingest.splitting import Batch, by_chance, by_time, with_time
 from matrixops.matrix import Layout
@@ -23,7 +24,6 @@ from pipelines.commands.ingest import USUAL_RANK
 from pipelines.commands.reading import ReadingOptions
 from pipelines.models.options import check_range
 from pipelines.results.export.replacing import durable
-from matrixops.ingest.legends import headings_of
 from tasks.engines.session import Session
 from tasks.parameters import Location, Real, Text, Whole
 from tasks.targets import target

@@ -13,8 +13,7 @@ from matrixops.expressions import Axis, Expr, data, stored
 from matrixops.graph import walk
 from matrixops.ingest import Needs, Reading, ids, ingest, mode_names, weighting_of
 from matrixops.ingest.indexing import Known
-from matrixops.ingest.legends import headings_of
-from matrixops.ingest.legends import legend_of
+from matrixops.ingest.legends import headings_of, legend_of
 from matrixops.ingest.weighting import Weighting
 from matrixops.job import Runner
 from matrixops.matrix import Layout, Matrix
