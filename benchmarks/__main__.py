@@ -20,6 +20,8 @@ SUITES = {
     "ratings": "ratings:against_peers",
     "movielens": "ratings:movielens",
     "serving": "serving:serving",
+    "implicit": "lists:iterations",
+    "latency": "lists:latency",
     "ingest": "ingesting:against_mmread",
     "tenfold": "scale:tenfold",
     "largest": "scale:largest",

@@ -151,6 +151,20 @@ def best_unseen(users: Array, items: Tiles, seen: Seen, top: int) -> tuple[Array
     return best, scores
 
 
+def scores_of(row: Array, items: Array) -> Array:
+    """items @ row. BLAS would wake its threads for this, which on a busy machine takes milliseconds."""
+    scores = np.empty(len(items), items.dtype)
+    _score(frozen(row[None].astype(items.dtype)), frozen(items), scores, lanes(len(row)))
+    return scores
+
+
+@kernel
+def _score(rows: Array, items: Array, scores: Array, width: Lanes) -> None:
+    row = load(rows, 0, 0, width)
+    for j in range(len(items)):
+        scores[j] = total(row * load(items, j, 0, width))
+
+
 def best_of(scores: Array, top: int) -> Array:
     """The same choice from one row's scores, in which -inf bars an item."""
     top, nothing = min(top, len(scores)), np.zeros(1, np.int64)

@@ -15,7 +15,7 @@ from matrixops.ingest.legends import headings_of
 from matrixops.ingest.readers import open_source
 from matrixops.runs.checkpoints import BLOCKS
 from matrixops.scoring.cells import score_job
-from pipelines.commands.serving import Table, TableTask
+from pipelines.commands.serving import TableTask
 from pipelines.results.fitted import Fitted
 from pipelines.serving.cells import CELLS, Cells, cell_reading
 from pipelines.serving.output import Output, Table

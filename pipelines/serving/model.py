@@ -17,7 +17,7 @@ from matrixops.ingest import Reading, ids, rows
 from matrixops.ingest.readers import source_of
 from matrixops.kernels.rows import CACHED_BATCH_BYTES, Tile
 from matrixops.scoring.cells import mean_row, score
-from matrixops.scoring.ranking import best_of, parts
+from matrixops.scoring.ranking import best_of, parts, scores_of
 from matrixops.storage.paths import location
 from matrixops.storage.scratch import ScratchStore
 from matrixops.storage.stores import Store
@@ -79,7 +79,7 @@ class Served(Fitted):
                 seen = self._seen(place, ranking)
             else:
                 row, items, seen = self._newcomer(history)
-        return self._best(ranking.item_mode, items @ row, ranking.top, seen, exclude, candidates)
+        return self._best(ranking.item_mode, scores_of(row, items), ranking.top, seen, exclude, candidates)
 
     def similar(
         self, item: Any, top: int = 10, *, exclude: Iterable[Any] = (),
@@ -92,7 +92,9 @@ class Served(Fitted):
         if ("directions", which) not in self._kept:
             (self._kept["directions", which],) = self._arrays([directions(self, which)])
         vectors = self._kept["directions", which]
-        found = self._best(which, vectors @ vectors[place], top, np.array([place]), exclude, candidates)
+        found = self._best(
+            which, scores_of(vectors[place], vectors), top, np.array([place]), exclude, candidates
+        )
         return [each for each in found if each.score]
 
     def predict(self, *cell: Any) -> Any:
