@@ -23,6 +23,7 @@ class Summary(TypedDict, total=False):
     baseline_error: float  # the relative error of predicting the mean
     beats_baseline: bool
     held_out: list[float]  # the RMSE on a validation sample after each iteration
+    held_out_baseline: float  # the RMSE of predicting the mean there
     scales: dict[str, list[float]]  # see Rule.scales
     main_factors: list[str]  # of --data, where side data has others
     costs: dict[str, dict[str, float]]
@@ -45,5 +46,5 @@ def shortcoming(summary: Summary) -> str:
     """What every account of the fit must say, if anything."""
     if summary.get("beats_baseline", True):
         return ""
-    where = " on held-out entries" if summary.get("held_out") else ""
+    where = " on held-out entries" if "held_out_baseline" in summary else ""
     return f"This fit is no better{where} than predicting the mean. Check the data, or try another rank."

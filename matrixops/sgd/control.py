@@ -41,10 +41,11 @@ class Control:
     least_noise: float = 0.0  # from an earlier run, which has fitted the entries that this one holds out
     exploring: bool = True
     rollbacks: int = 0
-    fitted: list[float] = field(
-        default_factory=list
-    )  # the root of each epoch's mean loss: its RMSE, if no error is capped
+    # The root of each epoch's mean loss, which is its RMSE if no error is capped.
+    fitted: list[float] = field(default_factory=list)
     held_out: list[float] = field(default_factory=list)
+    held_rmse: list[float] = field(default_factory=list)  # only where errors are capped
+    held_moments: tuple[float, float] | None = None  # the mean and the mean square of the held-out values
 
     @classmethod
     def starting(cls, problem: Problem, step: float | None, l2: float | None, given: Sums | None) -> Self:
@@ -90,7 +91,10 @@ class Control:
         held_out, noise = self.held_out, _unseen(problem, fitted[-1])
         if sums.held_entries:
             noise = math.sqrt(sums.held_error / sums.held_entries)
-            held_out = [*held_out, noise]
+            held_out, count = [*held_out, noise], sums.held_entries
+            rmse = [math.sqrt((sums.held_error + sums.held_excess) / count)] * bool(problem.main.error_cap)
+            moments = sums.held_total / count, sums.held_squares / count
+            self = replace(self, held_rmse=self.held_rmse + rmse, held_moments=moments)
         watched, step = held_out or fitted, self.step_size
         exploring = self.exploring and _gained(watched, _plateau(problem), DISCOVERY)
         if not (problem.fixed_step or exploring) and not _gained(watched[-2:], 1, GAIN * step):

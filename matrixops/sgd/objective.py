@@ -41,6 +41,9 @@ class Sums:
     penalty: float = 0.0
     moves: float = 0.0  # weighted; see kernels.descend
     excess: float = 0.0  # of the squared errors over `error`; only evaluate() measures it
+    held_excess: float = 0.0
+    held_total: float = 0.0  # of the held-out values, for the error of predicting the mean
+    held_squares: float = 0.0
 
     def __add__(self, other: Self) -> "Sums":
         return Sums(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))

@@ -104,8 +104,15 @@ class Work:
             self._descend(data, entries, runs(fitted, seed))
             self.sums.entries += fitted if data is self.problem.main else 0
         if held := len(entries.values) - fitted:
-            self.sums.held_error += patch_error(data, *entries.span(fitted, None), self.blocks)[0]
-            self.sums.held_entries += held
+            indices, values = entries.span(fitted, None)
+            (loss, excess), wide = patch_error(data, indices, values, self.blocks), values.astype(np.float64)
+            self.sums += Sums(
+                held_error=loss,
+                held_entries=held,
+                held_excess=excess,
+                held_total=wide.sum().item(),
+                held_squares=(wide @ wide).item(),
+            )
 
     def _descend(self, data: DataSet, entries: Entries, order: Array) -> None:
         problem, settings = self.problem, self.settings

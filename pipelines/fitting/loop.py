@@ -94,8 +94,8 @@ class Fitting(ExitStack):
         cells = math.prod(matrix.shape) if model.needs.absent == "zero" else matrix.entries
         spread = math.sqrt(max(matrix.squares - matrix.total**2 / cells, 0))  # the norm of X less its mean
         baseline = spread / math.sqrt(matrix.squares)
-        if errors.get("held_out"):
-            is_better = errors["held_out"][-1] < MARGIN * spread / math.sqrt(cells)
+        if "held_out_baseline" in errors:
+            is_better = errors["held_out"][-1] < MARGIN * errors["held_out_baseline"]
         else:
             is_better = errors["relative_error"] < max(MARGIN * baseline, EXACT)
         return finished, {

@@ -109,6 +109,8 @@ def _levels(model: FlexiFaCTModel, X: DataSet) -> dict[str, float]:
         return {}
     if abs(X.average) <= (MATRIX_OFFSET if X.order == 2 else TENSOR_OFFSET) * X.deviation:
         return {}
+    if model.l2 == model.validation == 0:  # the poster's objective keeps the poster's start
+        return {}
     if model.is_given and "levels" not in earlier_summary(model.init):  # any component may hold the mean
         return {}
     level = abs(X.average) ** (1 / X.order)

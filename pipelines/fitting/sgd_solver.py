@@ -176,7 +176,8 @@ class FlexiFaCTSolver:
         summary: FlexiFaCTSummary = {
             "relative_error": math.sqrt((sums.error + sums.excess) / self.matrix.squares),
             "rmse": math.sqrt((sums.error + sums.excess) / sums.entries),
-            "held_out": [] if self.model.is_given else control.held_out,  # such a start may know the sample
+            # A given start may know the sample.
+            "held_out": [] if self.model.is_given else control.held_rmse or control.held_out,
             "relative_noise": control.noise / problem.scale,
             "closing_epochs": len(closing),
             "rollbacks": control.rollbacks,
@@ -184,6 +185,9 @@ class FlexiFaCTSolver:
             "l2": settings.l2,
             "main_factors": problem.main.factors,
         }
+        if summary["held_out"] and control.held_moments:
+            (first, second), mean = control.held_moments, self.matrix.total / self.matrix.entries
+            summary["held_out_baseline"] = math.sqrt(max(second - 2 * mean * first + mean**2, 0))
         if problem.has_level:
             summary["levels"] = {name: problem.factors[name].level for name in problem.main.factors}
         if problem.anchored:

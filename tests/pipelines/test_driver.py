@@ -182,3 +182,10 @@ def test_a_useful_fit_beats_the_mean(fit):
     assert fit(NMF, RECIPES, rank=4).summary["beats_baseline"]
     ratings = RECIPES.with_name("ratings.csv")
     assert fit(FlexiFaCT, ratings, columns="user,item,rating", biases=True, rank=3).summary["beats_baseline"]
+
+
+def test_heavy_tailed_noise_is_not_passed_off_as_better_than_the_mean(fit):
+    noise = np.exp(1.5 * np.random.default_rng(0).normal(size=(120, 100)))
+    summary = fit(FlexiFaCT, noise, biases=True, rank=3).summary
+    assert summary["error_caps"] and not summary["beats_baseline"]
+    assert summary["held_out"][-1] == pytest.approx(summary["held_out_baseline"], rel=0.05)
