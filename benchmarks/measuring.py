@@ -99,7 +99,8 @@ def luigi(
     if not resumes:
         shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
     os.sync()  # or this run would wait for the last one's writes
-    words = [f"--{k.replace('_', '-')}" + ("" if v is True else f"={v}") for k, v in options.items()]
+    given = [(k, v) for k, each in options.items() for v in (each if isinstance(each, list) else [each])]
+    words = [f"--{k.replace('_', '-')}" + ("" if v is True else f"={v}") for k, v in given]
     command = [Path(sys.executable).with_name("luigi"), "--module", "pipelines", task, "--local-scheduler"]
     return run(*command, f"--out={out}", f"--threads={THREADS}", *words, env=env)
 

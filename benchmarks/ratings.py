@@ -99,9 +99,18 @@ def movielens(folder: Path, _: float) -> Iterator[Row]:
     (held := folder / "test.csv").write_text("".join([heading, *lines[9::10]]))
     values = np.loadtxt(held, delimiter=",", skiprows=1)[:, 2]
     genres = {"coupled": public("ml-latest-small/movies.csv"), "coupled_columns": "movieId,genres:split,1.0"}
+    movies = pyarrow.csv.read_csv(genres["coupled"]).to_pylist()
+    decades = [(movie["movieId"], *re.findall(r"\((\d{3})\d\)\s*$", movie["title"])) for movie in movies]
+    lines = [f"{id},{decade[0]}0\n" for id, *decade in decades if decade]
+    (folder / "decades.csv").write_text("".join(["movieId,decade\n", *lines]))
+    three = {
+        "coupled": [genres["coupled"], folder / "decades.csv", public("ml-latest-small/tags.csv")],
+        "coupled_columns": [genres["coupled_columns"], "movieId,decade,1.0", "userId,tag,1.0"],
+    }
+    sides = {"RMSE alone": {}, "Coupled with genres": genres, "With genres, decades and users' tags": three}
     for name, month in {"user × movie": "", "user × movie × month": "timestamp:month,"}.items():
         row: Row = {"Data": name}
-        for heading, side in {"RMSE alone": {}, "Coupled with genres": genres}.items():
+        for heading, side in sides.items():
             luigi(
                 "FlexiFaCT",
                 folder / "run",

@@ -1,5 +1,6 @@
 """Luigi parameters that may be left out, and that tell a typing mistake in one line."""
 
+import json
 from typing import Any
 
 import luigi
@@ -58,3 +59,32 @@ class Location(console.Once):
 
     def normalize(self, value: Any) -> str | None:
         return location(value) if value else None
+
+
+class _Repeated(console.Appended):
+    """One value, or a tuple if it is given several times. In luigi.cfg that is a JSON list."""
+
+    def parse(self, text: Any) -> Any:
+        parse = super().parse
+        several = json.loads(text) if isinstance(text, str) and text.startswith('["') else text
+        return list(map(parse, several)) if isinstance(several, list) else parse(text)
+
+    def serialize(self, value: Any) -> str:
+        serialize = super().serialize
+        return json.dumps(list(map(serialize, value))) if isinstance(value, tuple) else serialize(value)
+
+    def normalize(self, value: Any) -> Any:
+        several = tuple(map(super().normalize, value if isinstance(value, list | tuple) else [value]))
+        return several if len(several) > 1 else next(iter(several), None)
+
+
+class Locations(_Repeated, Location):
+    pass
+
+
+class Reals(_Repeated, Real):
+    pass
+
+
+class Texts(_Repeated, Text):
+    pass

@@ -38,11 +38,11 @@ class FactorSpec:
 
 @dataclass(frozen=True)
 class DataSet:
-    """The main data, X, or the side data, Y."""
+    """The main data, X, or side data: Y, Y2, Y3..."""
 
     name: str
     factors: list[str]  # one for each mode
-    shared: int  # the mode that it has in common with the other data set
+    shared: int  # the mode that it has in common with X; of X, that which it has in common with Y
     entries: int
     squares: float  # of its values less `mean`
     mean: float  # the constant in its predictions
@@ -122,7 +122,8 @@ class Problem:
 
     def visits(self, subepoch: int) -> list[list[strata.Patch | None]]:
         orders, shared = zip(*((data.order, data.shared) for data in self.data_sets), strict=True)
-        return strata.visits(subepoch, list(orders), list(shared), self.d)
+        meets = [self.main.factors.index(data.factors[data.shared]) for data in self.data_sets]
+        return strata.visits(subepoch, list(orders), list(shared), self.d, meets)
 
     def files(self, data: DataSet) -> int:
         return -(-(self.d**data.order) // data.patches_per_file)

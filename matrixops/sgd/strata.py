@@ -47,17 +47,23 @@ def subepochs(orders: list[int], d: int) -> int:
     return d ** (max(orders) - 1)
 
 
-def visits(subepoch: int, orders: list[int], shared: list[int], d: int) -> list[list[Patch | None]]:
-    """For each of d workers, its patch of each data set. `shared` is each set's mode in common.
+def visits(
+    subepoch: int, orders: list[int], shared: list[int], d: int, meets: list[int]
+) -> list[list[Patch | None]]:
+    """For each of d workers, its patch of each data set. A set's mode `shared` is the first set's `meets`.
 
     A set with fewer strata has them spread over the epoch, and every set has one in the last subepoch.
     """
     workers: list[list[Patch | None]] = [[None] * len(orders) for _ in range(d)]
+    holders: dict[tuple[int, int], int] = {}  # the worker that has a mode's block of the first set
     for which, (order, mode) in enumerate(zip(orders, shared, strict=True)):
         period = subepochs(orders, d) // d ** (order - 1)
         if subepoch % period == period - 1:
             for patch in stratum(subepoch // period, order, d):
-                workers[patch[mode]][which] = patch
+                worker = holders.get((meets[which], patch[mode]), patch[mode])
+                workers[worker][which] = patch
+                if not which:
+                    holders |= dict.fromkeys(enumerate(patch), worker)
     return workers
 
 

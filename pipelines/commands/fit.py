@@ -14,7 +14,6 @@ from matrixops.runs.folder import RESULT, RunFolder
 from matrixops.runs.identity import edition_of
 from matrixops.runs.state import State
 from matrixops.sgd.problem import Problem
-from matrixops.storage.paths import location
 from matrixops.store import FileStore
 from pipelines.commands.base import GoalTask
 from pipelines.commands.reading import ReadingOptions
@@ -25,17 +24,19 @@ from pipelines.models.options import Option, check_range, options_of
 from pipelines.results.export import REPORT, topic_lines
 from pipelines.results.reading import read_summary
 from pipelines.summary import shortcoming
-from tasks.parameters import Location, Real, Switch, Text, Whole
+from tasks.parameters import Location, Locations, Real, Reals, Switch, Text, Texts, Whole
 from tasks.targets import target
 
 log = logging.getLogger("factorflow")
 
 PARAMETERS = {bool: Switch, int: Whole, float: Real, str: Text}
+REPEATED: dict[Any, type[luigi.Parameter]] = {Location: Locations, Real: Reals, Text: Texts}
 
 
 def parameter(option: Option, description: str, default: Any = None) -> luigi.Parameter | None:
     """Left at None, it takes the model's default. An option of any other type needs a parameter by hand."""
     kind = Location if option.is_path else PARAMETERS.get(option.type)
+    kind = REPEATED[kind] if option.repeats else kind
     return kind(default, description=description.replace("%", "%%")) if kind else None
 
 
@@ -82,7 +83,10 @@ class ModelTask(ReadingOptions, GoalTask):
                     f"Give its field a type, as in `{name}: float = {getattr(self.model_class, name)}`."
                 )
         given: dict[str, Any] = {name: getattr(self, name, None) for name in options}
-        given |= {name: location(given[name]) for name in options if options[name].is_path and given[name]}
+        for name in (
+            name for name in options if options[name].is_path
+        ):  # a subclass may give plain attributes
+            given[name] = Locations().normalize(given[name])
         return self.model_class.of(given, edition_of(RunFolder(self.place).record()))
 
     def _request(self) -> tuple[Any, ...]:

@@ -15,11 +15,13 @@ from matrixops.storage.paths import check_location, files_at
 from matrixops.store import FileStore
 from pipelines.commands.base import GoalTask
 from pipelines.commands.reading import ReadingOptions
+from pipelines.models.options import each_of, numbered
 from pipelines.results.fitted import Fitted
 from pipelines.results.loading import open_result, result_fingerprint
+from pipelines.serving.newcomers import with_newcomers
 from pipelines.serving.output import Output, Table
 from tasks.engines.session import Session
-from tasks.parameters import Location, Switch
+from tasks.parameters import Location, Locations, Switch
 from tasks.targets import target
 
 
@@ -34,6 +36,7 @@ class ServingTask(ReadingOptions, GoalTask):
     model = Location(description="the folder of a finished fit, local or hdfs://...")
     data = Location(description="a file or folder, local or hdfs://...")
     out = Location(description="a .csv or .parquet file, local or hdfs://...")
+    coupled = Locations(description="side data like the fit's, whose new ids are folded in and served too")
     transpose = Switch(description="true or false; default: as in the fit")
     weighting = None  # always the fit's
 
@@ -58,6 +61,8 @@ class ServingTask(ReadingOptions, GoalTask):
         inputs = {"model": Input.of(self.model_path, partial(result_fingerprint, self.model_path))}
         if self.data or self.needs_data:
             inputs["data"] = Input.of(self.data_path, partial(fingerprint, self.data_path, self.reading()))
+        for name, path in numbered("coupled", self.coupled).items():
+            inputs[name] = Input.of(path, partial(fingerprint, path, Reading()))
         ours = next(kind for kind in type(self).__mro__ if {ServingTask, TableTask} & {*kind.__bases__})
         defaults = {name: getattr(ours, name).task_value(ours.__name__, name) for name in self.settings}
         chosen = {name: getattr(self, name) for name in self.settings}
@@ -73,12 +78,10 @@ class ServingTask(ReadingOptions, GoalTask):
     def work(self, session: Session, identity: Identity, memory: int) -> None:
         output = self.workspace()
         try:
-            self.write(
-                session,
-                open_result(self.model_path, Budget(session.memory)),
-                output,
-                partial(identity.confirm, *identity.inputs),
-            )
+            fitted = open_result(self.model_path, Budget(session.memory))
+            if self.coupled:
+                fitted = with_newcomers(fitted, session, each_of(self.coupled))
+            self.write(session, fitted, output, partial(identity.confirm, *identity.inputs))
         except DamagedBlock as damage:
             if damage.path.startswith(f"{output.path}/"):
                 raise

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from matrixops.arrow import to_arrow
+from matrixops.errors import Refusal
 from matrixops.ingest.legends import legend_of
 from matrixops.matrix import Matrix
 from matrixops.storage.stores import Store, Stored
 from pipelines.commands.serving import TableTask
 from pipelines.results.export.tables import clusters
 from pipelines.results.fitted import Fitted
+from pipelines.serving.newcomers import Stacked
 from pipelines.serving.output import Output, Table
 from pipelines.serving.reading import new_rows
 from tasks.engines.session import Session
@@ -21,9 +23,15 @@ BATCH_VALUES = 2**18
 
 
 class Transform(TableTask):
-    """Fold the rows of --data into --model, which stays as it is."""
+    """Fold the rows of --data into --model, which stays as it is. Or the new ids of --coupled."""
+
+    @property
+    def needs_data(self) -> bool:  # type: ignore[override]
+        return not self.coupled
 
     def table(self, runner: Session, fitted: Fitted, output: Output) -> Table:
+        if self.coupled and not self.data:
+            return _newcomers(fitted, output)
         store = runner.store
         new = new_rows(fitted, runner, self.data_path, self.reading())
         loadings = fitted.fold(runner, new)
@@ -33,6 +41,15 @@ class Transform(TableTask):
         offsets = next(loadings.pieces(store)).shape[1] - rank
         headings = [*keys, *(f"component_{k}" for k in range(rank)), *["bias"] * offsets]
         return [*headings, *["cluster"] * is_clustered], _batches(store, loadings, keys, is_clustered)
+
+
+def _newcomers(fitted: Fitted, output: Output) -> Table:
+    names = [name for name in fitted.summary["main_factors"] if isinstance(fitted.factors[name], Stacked)]
+    if len(names) != 1:
+        raise Refusal(f"Transform writes the new ids of one mode, and --coupled has those of {len(names)}.")
+    rows = fitted.factors[names[0]].new
+    columns = [output.texts(fitted.ids[names[0]][-len(rows) :]), *map(to_arrow, np.ascontiguousarray(rows.T))]
+    return ["id", *(f"component_{k}" for k in range(rows.shape[1]))], [columns]
 
 
 def _keys(store: Store, new: Matrix, output: Output) -> dict[str, Any]:

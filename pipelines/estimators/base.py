@@ -30,7 +30,7 @@ from pipelines.fitting.loop import Fitting
 from pipelines.fitting.solver import Setup
 from pipelines.fitting.starts import check_given
 from pipelines.models.base import ITERATIONS, TOL_HELP, Model
-from pipelines.models.options import Option, options_of
+from pipelines.models.options import Option, each_of, options_of
 from pipelines.results.fitted import Fitted
 from pipelines.results.loading import load
 from pipelines.summary import shortcoming
@@ -191,6 +191,8 @@ def check_unmasked(name: str, array: Any) -> None:
 
 def plain(value: Any) -> Any:
     """As JSON can hold it. A grid search hands out NumPy's numbers."""
+    if len(several := each_of(value)) > 1:
+        return tuple(map(plain, several))
     if isinstance(value, os.PathLike):
         return location(value)
     return value.item() if isinstance(value, np.generic) else value

@@ -18,7 +18,7 @@ from pipelines.fitting.loop import Fitting, Progress
 from pipelines.fitting.solver import Setup
 from pipelines.fitting.starts import check_given, given_input
 from pipelines.models.base import Model
-from pipelines.models.options import check_range, options_of
+from pipelines.models.options import check_range, each_of
 from pipelines.results.export import export, is_whole
 from pipelines.results.reading import has_ids, read_summary, verify_result
 from pipelines.summary import Summary, answers, shortcoming
@@ -32,14 +32,18 @@ def identity_of(model: Model, source: Any, reading: Reading, record: Record | No
     inputs = {"data": Input.of(source, partial(fingerprint, source, reading))}
     if model.is_given:
         inputs["init"] = given_input(model)
-    for name, option in options_of(type(model)).items():
-        if option.is_path and (further := getattr(model, name)) is not None:
-            inputs[name] = Input.of(further, partial(fingerprint, further, model.reading_of(name, reading)))
-    settings = vars(model) | dict.fromkeys(inputs.keys() - {"data"}, "given") | reading.settings
+    for name, (further, how) in model.further_inputs(reading).items():
+        inputs[name] = Input.of(further, partial(fingerprint, further, how))
+    settings = {name: _given(value) if name in inputs else value for name, value in vars(model).items()}
+    settings |= reading.settings
     implied = Reading().settings
     if record and record["settings"].get("task", record["task"]) == model.name:
         implied |= vars(model.of({"rank": model.rank} | record["settings"], edition_of(record)))
     return Identity(model.name, settings, inputs, implied)
+
+
+def _given(sources: Any) -> str | list[str]:
+    return "given" if (count := len(each_of(sources))) == 1 else ["given"] * count
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from pipelines.fitting.solver import Setup, Solver
 from pipelines.models.base import Model
 from pipelines.models.flexifact import FlexiFaCTModel
 from pipelines.models.implicit import ImplicitALSModel
+from pipelines.models.options import each_of
 from pipelines.models.rule import Rule
 from pipelines.summary import Summary
 from tasks.engines.session import Session
@@ -117,4 +118,6 @@ class Fitting(ExitStack):
 
 
 def _plain(value: Any) -> Any:
+    if len(several := each_of(value)) > 1:
+        return list(map(_plain, several))
     return value if isinstance(value, str | int | float | None) else "data in memory"

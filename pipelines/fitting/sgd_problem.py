@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 from matrixops.budget import Budget
@@ -23,9 +24,11 @@ TENSOR_OFFSET = 5  # below it, positive factors explain the mean better
 
 class SideData(NamedTuple):
     matrix: Matrix
+    folder: str
     main_mode: int  # the shared mode, in each data set
     mode: int
     zeros: bool
+    weight: float | None
 
 
 def shared_modes(main: list[str], side: list[str], chosen: str) -> tuple[int, int]:
@@ -52,17 +55,20 @@ def shared_modes(main: list[str], side: list[str], chosen: str) -> tuple[int, in
 
 
 def pose(
-    runner: Runner, model: FlexiFaCTModel, matrix: Matrix, side: SideData | None, memory: int
+    runner: Runner, model: FlexiFaCTModel, matrix: Matrix, sides: list[SideData], memory: int
 ) -> Problem:
     names = factor_names(len(matrix.shape))
     sizes, side_names = dict(zip(names, matrix.shape, strict=True)), []
-    if side:
-        side_names = list("ABCDEFG"[: len(side.matrix.shape) - 1])
-        side_names.insert(side.mode, names[side.main_mode])
-        sizes |= dict(zip(side_names, side.matrix.shape, strict=True))
+    letters = (letter + str(lap) * (lap > 1) for lap in count(1) for letter in "ABCDEFG")
+    for side in sides:
+        own = [
+            names[side.main_mode] if n == side.mode else next(letters) for n in range(len(side.matrix.shape))
+        ]
+        sizes |= dict(zip(own, side.matrix.shape, strict=True))
+        side_names.append(own)
     if unknown := model.simplex_by_factor().keys() - sizes.keys():
         raise Refusal(f"--simplex names {min(unknown)}, and the factors of this fit are {', '.join(sizes)}.")
-    d = _blocks(model, [matrix, *([side.matrix] if side else [])], sum(sizes.values()), memory)
+    d = _blocks(model, [matrix, *(side.matrix for side in sides)], sum(sizes.values()), memory)
 
     def data_set(name: str, factors: list[str], shared: int, matrix: Matrix, is_centred: bool) -> DataSet:
         is_robust = model.loss == "robust" and model.step is None
@@ -79,16 +85,14 @@ def pose(
             average, math.sqrt(variance), explained, cap,
         )  # fmt: skip
 
-    X = data_set("X", names, side.main_mode if side else 0, matrix, model.biases)
+    X = data_set("X", names, sides[0].main_mode if sides else 0, matrix, model.biases)
     X = replace(X, held=_held(model.validation, matrix.entries))
     if levels := _levels(model, X):
         X = replace(X, explained=X.deviation**2)
     data_sets = [X]
-    if side:
-        Y = data_set("Y", side_names, side.mode, side.matrix, False)
-        data_sets.append(
-            replace(Y, weight=model.coupled_weight or X.explained / Y.explained, zeros=side.zeros)
-        )
+    for number, (side, own) in enumerate(zip(sides, side_names, strict=True), 1):
+        Y = data_set("Y" + str(number) * (number > 1), own, side.mode, side.matrix, False)
+        data_sets.append(replace(Y, weight=side.weight or X.explained / Y.explained, zeros=side.zeros))
 
     # Noise gives a few values the other sign, so the mean has a say too.
     has_one_sign = matrix.minimum >= 0 or matrix.maximum <= 0 or 3 * X.average**2 > X.deviation**2

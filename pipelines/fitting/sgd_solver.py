@@ -196,12 +196,9 @@ class FlexiFaCTSolver:
             summary["error_caps"] = caps
         if self.model.biases:
             summary |= {"mean": problem.main.mean, "bias_l2": settings.bias_l2}
-        for side in problem.data_sets[1:]:
-            summary |= {
-                "coupled_factors": side.factors,
-                "coupled_weight": side.weight,
-                "coupled_zeros": side.zeros,
-            }
+        for options, side in zip(self.model.sides, problem.data_sets[1:], strict=True):
+            facts = {f"{options.name}_{key}": getattr(side, key) for key in ("factors", "weight", "zeros")}
+            summary |= cast(FlexiFaCTSummary, facts)
         factors = in_order(runner, problem, factors, order.tolist(), f"{folder}/factors")
         return State(state.step, factors, self.modes, (*state.history[:-1], sums.objective)), summary
 

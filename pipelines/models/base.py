@@ -8,7 +8,7 @@ from matrixops.errors import Refusal
 from matrixops.expressions import Expr
 from matrixops.ingest import Needs, Reading
 from matrixops.runs.identity import EDITION
-from pipelines.models.options import option, options_of
+from pipelines.models.options import each_of, numbered, option, options_of
 from pipelines.summary import Summary
 
 MAX_RANK = 4096  # every process holds a few rank-by-rank matrices
@@ -57,7 +57,8 @@ class Model:
         if self.rank is None:
             raise Refusal("--rank is missing. Give the number of components, such as --rank 10.")
         for name, declared in options_of(type(self)).items():
-            declared.check(name, getattr(self, name))
+            for value in each_of(getattr(self, name)) if declared.repeats else [getattr(self, name)]:
+                declared.check(name, value)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], edition: int = EDITION) -> Self:
@@ -92,9 +93,14 @@ class Model:
     def named_needs(self) -> Needs:
         return replace(self.needs, model=self.name)
 
-    def reading_of(self, name: str, main: Reading) -> Reading:
-        """How to read the further input that option NAME gives. Option NAME_columns chooses its columns."""
-        return Reading(columns=getattr(self, f"{name}_columns", ""), encoding=main.encoding)
+    def further_inputs(self, main: Reading) -> dict[str, tuple[Any, Reading]]:
+        """Each source that an option gives, and how to read it. Option NAME_columns chooses its columns."""
+        found = {}
+        for name in (name for name, declared in options_of(type(self)).items() if declared.is_path):
+            columns = numbered(name, getattr(self, f"{name}_columns", None))
+            for key, source in numbered(name, getattr(self, name)).items():
+                found[key] = source, Reading(columns=columns.get(key, ""), encoding=main.encoding)
+        return found
 
     def mode_matrices(self, fit: Solution) -> list[Expr]:
         """One for each mode of X. A cell's prediction is the product of its rows, summed over columns."""

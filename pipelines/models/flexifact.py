@@ -2,16 +2,17 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, cast
+from itertools import cycle
+from typing import Any, NamedTuple, cast
 
 from matrixops.algorithms.folding import least_observed_squares
-from matrixops.errors import Refusal
+from matrixops.errors import Refusal, flag
 from matrixops.expressions import Expr, rowwise
 from matrixops.ingest import Needs
 from matrixops.scoring.cells import with_offsets
 from matrixops.sgd.problem import bias_name
 from pipelines.models.base import Model, Solution
-from pipelines.models.options import option
+from pipelines.models.options import each_of, numbered, option
 from pipelines.summary import Summary
 
 
@@ -27,9 +28,17 @@ class FlexiFaCTSummary(Summary, total=False):
     error_caps: dict[str, float]
     mean: float
     bias_l2: float
-    coupled_factors: list[str]
+    coupled_factors: list[str]  # a second side data set has coupled_2_factors, and so on
     coupled_weight: float
     coupled_zeros: bool
+
+
+class Side(NamedTuple):
+    """The options of one side data set."""
+
+    name: str  # "coupled", "coupled_2"... Its folder and its keys in the summary are named for it
+    mode: str
+    weight: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +62,17 @@ class FlexiFaCTModel(Model):
     nonnegative: bool = option(False, "keep the factors at or above 0")
     simplex: str = option("", "factors whose rows or columns sum to 1, such as U:rows,V:columns")
     biases: bool = option(False, "add a mean and an offset for each id, as ratings need")
-    coupled: Any = option(None, "side data that shares one mode with the data", is_path=True)
-    coupled_columns: str = option("", "the columns of the side data, such as movieId,genres:split,1.0")
-    coupled_mode: str = option("", "the shared mode, by name or from 1; default: the matching name")
+    coupled: Any = option(
+        None, "side data that shares one mode with the data; repeat it for more", is_path=True, repeats=True
+    )
+    coupled_columns: str = option(
+        "", "the columns of each side data set, such as movieId,genres:split,1.0", repeats=True
+    )
+    coupled_mode: str = option(
+        "", "the mode that each shares, by name or from 1; default: the matching name", repeats=True
+    )
     coupled_weight: float | None = option(
-        None, "of the side data's squared error; default: evens out the two scales", positive=True
+        None, "of each one's squared error; default: evens out the scales", positive=True, repeats=True
     )
 
     needs = Needs(absent="missing", tensors=True)
@@ -70,7 +85,26 @@ class FlexiFaCTModel(Model):
         super().__post_init__()
         if self.coupled is None and (self.coupled_columns or self.coupled_mode):
             raise Refusal("--coupled is missing. --coupled-columns and --coupled-mode describe that file.")
+        count = len(each_of(self.coupled))
+        if count > 1 and len(self.sides) < count:
+            raise Refusal("One --coupled is empty. Name a file or a folder for each.")
+        for name in "coupled_columns", "coupled_mode", "coupled_weight":
+            # One weight may stand for all, as the poster's 1 does.
+            given = each_of(getattr(self, name))
+            if len(given) != count and not (
+                len(given) == 1 and (given[0] is None or name == "coupled_weight")
+            ):
+                raise Refusal(
+                    f"There are {count} --coupled and {len(given)} {flag(name)}. "
+                    "Give one for each, in the same order, and '' where the default will do."
+                )
         self.simplex_by_factor()
+
+    @property
+    def sides(self) -> list[Side]:
+        modes, weights = each_of(self.coupled_mode), each_of(self.coupled_weight)
+        given = zip(numbered("coupled", self.coupled), cycle(modes), cycle(weights), strict=False)
+        return [Side(name, str(mode or ""), weight) for name, mode, weight in given]
 
     def simplex_by_factor(self) -> dict[str, str]:
         found = [

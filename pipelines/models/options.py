@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import MISSING, dataclass, field, fields, replace
+from itertools import count
 from typing import Any, get_args, get_type_hints
 
 from matrixops.errors import Refusal, flag
@@ -15,6 +16,7 @@ class Option:
     positive: bool = False
     choices: tuple[str, ...] = ()
     is_path: bool = False
+    repeats: bool = False  # it may be given several times, and is then a tuple
     in_estimator: bool = True
     default: Any = None
     type: Any = None
@@ -32,6 +34,20 @@ class Option:
 
 
 _found: dict[type, dict[str, Option]] = {}
+
+
+def each_of(value: Any) -> list[Any]:
+    """The values of an option that repeats. A list of lists is one table."""
+    is_several = isinstance(value, list | tuple) and not any(isinstance(each, list | tuple) for each in value)
+    return [
+        None if isinstance(each, str) and not each else each for each in (value if is_several else [value])
+    ]
+
+
+def numbered(name: str, value: Any) -> dict[str, Any]:
+    """The values that are given, as NAME, NAME_2, NAME_3..."""
+    names = (name + f"_{number}" * (number > 1) for number in count(1))
+    return {key: each for key, each in zip(names, each_of(value), strict=False) if each is not None}
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:

@@ -72,7 +72,7 @@ class Fitted:
         }
         cuts = {name: Matrix.open(store, at).cuts[mode] for name, (at, mode) in places.items()}
         mode_ids = [labels[place] for place in of_data]
-        names = [_padded(legend_of(store, matrix, mode).names, known) for mode, known in enumerate(mode_ids)]
+        names = [padded(legend_of(store, matrix, mode).names, known) for mode, known in enumerate(mode_ids)]
         weighting = weighting_of(store, matrix)
         return cls(factors, by_factor, history, summary, origin, matrix, weighting, mode_ids, cuts, names)
 
@@ -156,7 +156,7 @@ class Fitted:
         return plan(outputs, Limits(runner.memory), use_driver=True).run(runner, folder, inputs)
 
 
-def _padded(names: np.ndarray | None, known: np.ndarray) -> np.ndarray | None:
+def padded(names: np.ndarray | None, known: np.ndarray) -> np.ndarray | None:
     """An id that only side data has is its own name."""
     return None if names is None else np.array([*names, *map(str, known[len(names) :])], object)
 

@@ -22,11 +22,12 @@ from matrixops.storage.paths import location
 from matrixops.storage.scratch import ScratchStore
 from matrixops.storage.stores import Store
 from matrixops.store import FileStore
-from pipelines.models.options import check_range
+from pipelines.models.options import check_range, each_of
 from pipelines.results import loading
 from pipelines.results.fitted import Fitted
 from pipelines.results.reading import run_of
 from pipelines.serving.lists import Ranking, directions, mode_named
+from pipelines.serving.newcomers import with_newcomers
 from pipelines.serving.reading import new_rows
 from tasks.engines.local import DEFAULT_MEMORY, LocalEngine
 from tasks.engines.session import Session
@@ -34,7 +35,7 @@ from tasks.engines.session import Session
 Array = np.ndarray
 History = Iterable[Any] | Mapping[Any, float]  # items, or the count or the rating of each
 
-OPTIONS = {name: name for name in ("top", "at", "unseen", "mode", "data", *vars(Reading()))}
+OPTIONS = {name: name for name in ("top", "at", "unseen", "mode", "data", "coupled", *vars(Reading()))}
 
 
 class UnknownIdWarning(UserWarning):
@@ -125,6 +126,12 @@ class Served(Fitted):
             new = new_rows(self, runner, source_of(data), Reading(**options))
             loadings = self.fold(runner, new).array(runner.store)
             return (ids(runner.store, new, 0), loadings) if return_ids else loadings
+
+    def fold_in(self, coupled: Any) -> "Served":
+        """This model with the new ids of some side data, which is like the fit's. Several go in a list."""
+        sources = [None if each is None else source_of(each) for each in each_of(coupled)]
+        with _in_python_terms(), _session() as runner:
+            return self.over(with_newcomers(self, runner, sources), self.store)
 
     def _best(
         self, mode: int, scores: Array, top: int, seen: Array, exclude: Iterable[Any], candidates: Any

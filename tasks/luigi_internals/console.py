@@ -127,6 +127,16 @@ class Once(luigi.OptionalParameter):
         return super()._parser_kwargs(name, *task) | ({} if name == "out" else {"action": _StoreOnce})
 
 
+class Appended(luigi.OptionalParameter):
+    """Gets a list of all that the command line gave for it."""
+
+    def _parser_kwargs(self, name: str, *task: Any) -> dict[str, Any]:
+        return super()._parser_kwargs(name, *task) | {"action": "append"}
+
+    def _warn_on_wrong_param_type(self, *_: Any) -> None:
+        """It would warn of every tuple."""
+
+
 class _StoreOnce(argparse.Action):
     def __call__(self, _: Any, given: Any, value: Any, option: str | None = None) -> None:
         if (first := getattr(given, self.dest)) not in (None, value):

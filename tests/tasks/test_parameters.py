@@ -45,7 +45,7 @@ def test_the_same_input_may_be_repeated():
     assert task.data == "/a"
 
 
-def test_the_command_refuses_two_side_files_in_one_line(command, tmp_path):
-    done = command("FlexiFaCT", "--coupled", "a.csv", "--coupled", "b.csv", "--out", "run", succeeds=False)
-    assert done.stderr == "error: --coupled is given twice, as a.csv and as b.csv. Give only one.\n"
+def test_the_command_refuses_two_inputs_in_one_line(command, tmp_path):
+    done = command("FlexiFaCT", "--data", "a.csv", "--data", "b.csv", "--out", "run", succeeds=False)
+    assert done.stderr == "error: --data is given twice, as a.csv and as b.csv. Give only one.\n"
     assert not (tmp_path / "run").exists()
