@@ -74,7 +74,8 @@ class _Repeated(console.Appended):
         return json.dumps(list(map(serialize, value))) if isinstance(value, tuple) else serialize(value)
 
     def normalize(self, value: Any) -> Any:
-        several = tuple(map(super().normalize, value if isinstance(value, list | tuple) else [value]))
+        given = value if isinstance(value, list | tuple) else [value]
+        several = tuple(map(super().normalize, (None if each == "" else each for each in given)))
         return several if len(several) > 1 else next(iter(several), None)
 
 

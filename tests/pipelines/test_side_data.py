@@ -78,7 +78,7 @@ def test_the_command_the_task_and_the_estimator_give_the_same_bits(planted, comm
         "--threads=1",
         "--out=run",
     )
-    frames = [pd.read_csv(path, float_precision="round_trip") for path in options["coupled"]]
+    frames = [pd.read_csv(path) for path in options["coupled"]]
     shared = {name: options[name] for name in ("blocks", "l2", "coupled_weight", "coupled_columns")}
     estimator = estimators.FlexiFaCT(3, coupled=frames, **shared).fit(options["data"])
     for factors in pipelines.load(tmp_path / "run").factors, estimator.factors_:
