@@ -28,7 +28,7 @@ log = logging.getLogger("factorflow")
 VALIDATION = f"{BLOCKS}/validation"
 CHOICE, WORK = f"{VALIDATION}/choice", f"{VALIDATION}/work"
 TRIAL_ITERATIONS = 6
-GAIN = 1.02  # a smaller one may be chance
+CHANCE = 0.5  # over the root of the rows that are scored: the relative gain that luck may give
 # A point (a, b) of the search has 1 + alpha = 4 * 2^a, and 1.5^b times the l2 that is usual for that alpha.
 ALPHAS, PENALTIES = range(-2, 7), range(-8, 5)
 
@@ -82,7 +82,8 @@ def _choose(model: ImplicitALSModel, X: Expr, runner: Runner, limits: Limits) ->
             trials.append({"alpha": at(point).alpha, "l2": at(point).l2, "ndcg": trial(at(point))})
             return trials[-1]["ndcg"]
 
-        point = _climb(score, ALPHAS if model.alpha is None else range(1))
+        gain = 1 + CHANCE / math.sqrt(min(int(X.shape[0]), validation.ROWS))
+        point = _climb(score, ALPHAS if model.alpha is None else range(1), gain)
     best = at(point)
     log.info(
         f"Validation chose --alpha {best.alpha:g} and --l2 {best.l2:.4g} in {len(trials)} trials, "
@@ -91,13 +92,13 @@ def _choose(model: ImplicitALSModel, X: Expr, runner: Runner, limits: Limits) ->
     return {"alpha": best.alpha, "l2": best.l2, "l2_ratio": 1.5 ** point[1], "validation": trials}
 
 
-def _climb(score: Callable[[Point], float], alphas: range) -> Point:
+def _climb(score: Callable[[Point], float], alphas: range, gain: float) -> Point:
     """From the usual settings to the best neighbour, for as long as that is clearly better."""
     a = b = 0
     while True:
         near = [(a, b - 1), (a, b + 1), (a - 1, b), (a + 1, b)]
         best = max((point for point in near if point[0] in alphas and point[1] in PENALTIES), key=score)
-        if score(best) <= GAIN * score((a, b)):
+        if score(best) <= gain * score((a, b)):
             return a, b
         a, b = best
 
