@@ -1,5 +1,6 @@
 """Engines order jobs, size containers and free folders by Job.inputs, so a job may read nothing else."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -56,7 +57,19 @@ def test_fitting_and_serving_read_only_what_they_declare(jobs, tmp_path, model, 
     pipelines.Transform(model=run, data=RATINGS, out=str(tmp_path / "rows.csv")).run()
     if model != "CP":
         pipelines.Recommend(model=run, out=str(tmp_path / "lists.csv")).run()
+    pipelines.Evaluate(model=run, data=RATINGS, out=str(tmp_path / "scores.json")).run()
     assert {"Parse", "Sort", "Block", "Score"} <= {job.kind for job in jobs}
+
+
+def test_a_recommender_reads_only_what_it_declares_and_its_jobs_can_be_shipped(jobs, tmp_path):
+    pipelines.Split(data=EXAMPLES / "plays.csv", columns="user,item", out=tmp_path / "split").run()
+    pipelines.ImplicitALS(data=tmp_path / "split/train", rank=3, out=tmp_path / "run").run()
+    pipelines.Evaluate(
+        model=tmp_path / "run", data=tmp_path / "split/test", out=tmp_path / "scores.json"
+    ).run()
+    pipelines.Similar(model=tmp_path / "run", out=tmp_path / "similar.csv").run()
+    assert {"Transpose", "Rank"} <= {job.kind for job in jobs}
+    assert json.dumps([job.arguments for job in jobs], allow_nan=False)
 
 
 def test_choosing_a_rank_reads_only_what_it_declares(jobs, tmp_path):

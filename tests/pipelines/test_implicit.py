@@ -90,7 +90,10 @@ def test_budgets_agree_and_threads_change_no_bit(fit, played):
     ("peak", "alphas"), [((3, -2), range(-2, 7)), ((0, 2), range(1)), ((0, 0), range(-2, 7))]
 )
 def test_the_search_climbs_to_the_best_settings(peak, alphas):
-    assert implicit_solver._climb(lambda point: 0.9 ** np.abs(np.subtract(point, peak)).sum(), alphas, 1.02) == peak
+    assert (
+        implicit_solver._climb(lambda point: 0.9 ** np.abs(np.subtract(point, peak)).sum(), alphas, 1.02)
+        == peak
+    )
 
 
 def test_a_resumed_run_repeats_no_trial(fit, played, tmp_path, monkeypatch):
