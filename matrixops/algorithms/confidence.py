@@ -5,6 +5,7 @@ confidence 1, and all those together cost only a Gram matrix.
 """
 
 from collections.abc import Iterator
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -38,31 +39,66 @@ def weighted_error(W: Expr, U: Expr, V: Expr, alpha: float) -> Expr:
 
 def solve_rows(W: Piece, U: Array, V: Tiles, gram: Array, alpha: float, l2_each: float, steps: int) -> Array:
     """`l2_each` is the penalty that each unit of a row's weights adds to the one in `gram`."""
-    out, width = arrays.empty(U.shape, U.dtype), lanes(U.shape[1])
-    gram, direction = frozen(gram.astype(U.dtype)), arrays.empty((1, U.shape[1]), U.dtype)
-    numbers = U.dtype.type(alpha), U.dtype.type(l2_each)
-    for span, part, others in _batches(W, V):
-        _solve(*part, *numbers, frozen(U[span]), others, gram, out[span], steps, direction, width)
+    out, direction = arrays.empty(U.shape, U.dtype), arrays.empty((1, U.shape[1]), U.dtype)
+
+    def solve(span: slice, part: Sparse, others: Array, gram: Array, *numbers: float) -> None:
+        given = *map(frozen, part), *map(U.dtype.type, numbers), frozen(U[span]), frozen(others)
+        _solve(*given, frozen(gram.astype(U.dtype)), out[span], steps, direction, lanes(U.shape[1]))
+
+    for span, is_long, batches in _spans(W, V):
+        if not is_long:
+            solve(span, *next(batches), gram, alpha, l2_each)
+            continue
+        # Its sums are made first. They then stand for one entry, which adds nothing to the matrix.
+        A, b = gram.astype(np.float64), np.zeros((1, len(gram)))
+        for part, others in batches:
+            w = part.values.astype(np.float64)
+            A += (alpha * w * others.T) @ others + l2_each * w.sum() * np.eye(len(gram))
+            b += (alpha * w + (w > 0)) @ others
+        solve(span, _listed(np.ones(1, part.values.dtype), [0, 1]), b.astype(U.dtype), A, 0, 0)
     return out
 
 
 def add_excess(out: Array, W: Piece, U: Array, V: Tiles, alpha: float) -> None:
     """What the entries' errors come to, beyond those that they would have as zeros."""
-    for span, part, others in _batches(W, V):
-        out += _excess(*part, alpha, frozen(U[span]), others, lanes(U.shape[1]))
+    for span, _, batches in _spans(W, V):
+        for part, others in batches:
+            out += _excess(
+                *map(frozen, part), float(alpha), frozen(U[span]), frozen(others), lanes(U.shape[1])
+            )
 
 
-def _batches(W: Piece, V: Tiles) -> Iterator[tuple[slice, Sparse, Array]]:
-    """Some rows, and what their indices point into: V, or if that is streamed, a row of it for each entry."""
+def _spans(W: Piece, V: Tiles) -> Iterator[tuple[slice, bool, Iterator[tuple[Sparse, Array]]]]:
+    """Some rows, whether they are one row that takes several batches, and those batches.
+
+    A batch has entries and what their indices point into: V, or if that is streamed, a row of it for each.
+    """
     W, first = from_block(rows.sparse(to_block(W), keep_zeros=False)), next(iter(V))
     assert isinstance(W, Sparse)
     if len(first.rows) == first.size:
-        yield slice(None), Sparse(*map(frozen, W)), frozen(first.rows)
+        yield slice(None), False, iter([(W, first.rows)])
         return
-    for start, stop in rows.spans(W.indptr, batch_bytes([V]) * 16 // first.rows[0].nbytes):
+    most = max(batch_bytes([V]) // (2 * first.rows[0].nbytes), 1)
+    long = np.flatnonzero(np.diff(W.indptr) > most)
+    bounds = {*chain(*rows.spans(W.indptr, 16 * most)), *long.tolist(), *(long + 1).tolist()}
+    for start, stop in pairwise(sorted(bounds)):
         part = row_range(W, start, stop)
-        places = part._replace(indices=np.arange(len(part.indices), dtype=np.int32))
-        yield slice(start, stop), Sparse(*map(frozen, places)), frozen(rows_at(part.indices, V))
+        is_long = stop - start == 1 and len(part.indices) > most
+        yield slice(start, stop), is_long, _gathered(part, V, most if is_long else None)
+
+
+def _gathered(part: Sparse, V: Tiles, most: int | None) -> Iterator[tuple[Sparse, Array]]:
+    if not most:
+        yield _listed(part.values, part.indptr), rows_at(part.indices, V)
+        return
+    for first in range(0, len(part.indices), most):
+        values = part.values[first : first + most]
+        yield _listed(values, [0, len(values)]), rows_at(part.indices[first : first + most], V)
+
+
+def _listed(values: Array, indptr: Any) -> Sparse:
+    """Entries that each have a row of their own to point to."""
+    return Sparse(np.asarray(indptr, np.int64), np.arange(len(values), dtype=np.int32), values)
 
 
 @bare_kernel

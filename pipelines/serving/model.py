@@ -22,6 +22,7 @@ from matrixops.storage.paths import location
 from matrixops.storage.scratch import ScratchStore
 from matrixops.storage.stores import Store
 from matrixops.store import FileStore
+from pipelines.models.base import Solution
 from pipelines.models.options import check_range, each_of
 from pipelines.results import loading
 from pipelines.results.fitted import Fitted
@@ -58,6 +59,14 @@ class Served(Fitted):
     @classmethod
     def over(cls, fitted: Fitted, store: Store) -> "Served":
         return cls(**{each.name: getattr(fitted, each.name) for each in fields(Fitted)}, store=store)
+
+    @property
+    def solution(self) -> Solution:
+        if not self.summary:
+            raise Refusal(
+                "This run has only a checkpoint, which answers no questions. Run its fit to the end."
+            )
+        return super().solution
 
     def recommend(
         self, user: Any = None, top: int = 10, *, history: History | None = None, exclude: Iterable[Any] = (),

@@ -44,7 +44,7 @@ def with_newcomers(fitted: Fitted, runner: Runner, sources: Sequence[Any]) -> Fi
             "and '' for any that you lack."
         )
     known = sum(map(len, fitted.mode_ids))
-    for mode, name in enumerate(fitted.summary["main_factors"]):
+    for mode, name in enumerate(fitted.solution.summary["main_factors"]):
         labels, evidence = fitted.mode_ids[mode], []
         for side, source in zip(model.sides, sources, strict=True):
             if source is not None and name in dict(fitted.summary)[f"{side.name}_factors"]:  # type: ignore[operator]

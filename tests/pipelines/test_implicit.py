@@ -58,6 +58,15 @@ def test_iterations_are_the_papers(fit, form, options):
     assert model.summary["baseline_error"] ** 2 == pytest.approx(plain / (C * P).sum())
 
 
+def test_rows_too_long_for_a_batch_give_the_same_factors(fit, monkeypatch):
+    X, options = sparse.csr_array(counts()), GIVEN | {"iterations": 3, "tol": 0}
+    whole = fit(ImplicitALS, X, **options)
+    monkeypatch.setattr("matrixops.algorithms.confidence.batch_bytes", lambda _: 150)  # three entries
+    tight = fit(ImplicitALS, X, memory="4KB", **options)
+    np.testing.assert_allclose(tight.factors["V"], whole.factors["V"], atol=1e-9)
+    assert tight.history == pytest.approx(whole.history)
+
+
 def test_the_defaults_find_the_tastes_whatever_the_unit_of_the_counts():
     frame = plays()
     train, test = frame[300:], frame[:300]

@@ -95,6 +95,11 @@ def test_outputs_carry_display_names(fit, serve, tmp_path):
     assert serve(Predict, run, "row,column\n0,new\n").column_name.isna().all()
 
 
+def test_a_checkpoint_answers_no_questions(fit):
+    with pytest.raises(Refusal, match="only a checkpoint"):
+        fit(pipelines.NMFIteration, np.eye(5), rank=3).recommend(0)
+
+
 def test_recommend_says_what_a_ratings_model_ranks_by(served, serve, caplog):
     serve(Recommend, served("biases").run)
     assert "rank by FlexiFaCT's predicted value" in caplog.text and "ImplicitALS" in caplog.text
