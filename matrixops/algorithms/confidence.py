@@ -20,7 +20,8 @@ from matrixops.kernels.vectors import Lanes, lanes, load, prefetch, store, total
 
 Array = np.ndarray
 
-AHEAD, ONE = np.uint64(16), np.uint64(1)
+AHEAD = np.uint64(16)
+RUN = np.uint64(32)  # entries whose rows stay in the nearest cache from one loop to the next
 SETTLED = 1e-24  # of the first residual's square; further steps would only follow rounding
 
 
@@ -40,10 +41,11 @@ def weighted_error(W: Expr, U: Expr, V: Expr, alpha: float) -> Expr:
 def solve_rows(W: Piece, U: Array, V: Tiles, gram: Array, alpha: float, l2_each: float, steps: int) -> Array:
     """`l2_each` is the penalty that each unit of a row's weights adds to the one in `gram`."""
     out, direction = arrays.empty(U.shape, U.dtype), arrays.empty((1, U.shape[1]), U.dtype)
+    shares = np.empty(RUN, U.dtype)
 
     def solve(span: slice, part: Sparse, others: Array, gram: Array, *numbers: float) -> None:
         given = *map(frozen, part), *map(U.dtype.type, numbers), frozen(U[span]), frozen(others)
-        _solve(*given, frozen(gram.astype(U.dtype)), out[span], steps, direction, lanes(U.shape[1]))
+        _solve(*given, frozen(gram.astype(U.dtype)), out[span], steps, direction, shares, lanes(U.shape[1]))
 
     for span, is_long, batches in _spans(W, V):
         if not is_long:
@@ -104,7 +106,7 @@ def _listed(values: Array, indptr: Any) -> Sparse:
 @bare_kernel
 def _solve(
     indptr: Array, indices: Array, weights: Array, alpha: float, l2_each: float, U: Array, V: Array,
-    gram: Array, out: Array, steps: int, direction: Array, width: Lanes,
+    gram: Array, out: Array, steps: int, direction: Array, shares: Array, width: Lanes,
 ) -> None:  # fmt: skip
     last, one = np.uint64(len(indices) - 1), np.float32(1)
     for i in range(len(U)):
@@ -112,11 +114,15 @@ def _solve(
         u, residual, l2 = load(U, i, 0, width), zero(U, width), l2_each - l2_each
         for t in range(len(gram)):
             residual = residual - U[i, t] * load(gram, t, 0, width)
-        for e in range(start, stop):
-            prefetch(V, indices[min(e + AHEAD, last)], 0, width)
-            v, extra = load(V, np.uint32(indices[e]), 0, width), alpha * weights[e]
-            residual = residual + (extra + one * (weights[e] > 0) - extra * total(u * v)) * v
-            l2 += l2_each * weights[e]
+        # The products and the sums take turns, since the registers cannot hold the vectors of both.
+        for begin in range(start, stop, RUN):
+            for e in range(begin, min(begin + RUN, stop)):
+                prefetch(V, indices[min(e + AHEAD, last)], 0, width)
+                miss = one - total(u * load(V, np.uint32(indices[e]), 0, width))
+                shares[e - begin] = alpha * weights[e] * miss + one * (weights[e] > 0)
+                l2 += l2_each * weights[e]
+            for e in range(begin, min(begin + RUN, stop)):
+                residual = residual + shares[e - begin] * load(V, np.uint32(indices[e]), 0, width)
         residual = residual - l2 * u
         d, first = residual, total(residual * residual)
         square = first
@@ -125,10 +131,13 @@ def _solve(
             Ad = l2 * d
             for t in range(len(gram)):
                 Ad = Ad + direction[0, t] * load(gram, t, 0, width)
-            scaled = d * alpha
-            for e in range(start, stop):
-                v = load(V, np.uint32(indices[e]), 0, width)
-                Ad = Ad + (weights[e] * total(scaled * v)) * v
+            for begin in range(start, stop, RUN):
+                for e in range(begin, min(begin + RUN, stop)):
+                    shares[e - begin] = (
+                        alpha * weights[e] * total(d * load(V, np.uint32(indices[e]), 0, width))
+                    )
+                for e in range(begin, min(begin + RUN, stop)):
+                    Ad = Ad + shares[e - begin] * load(V, np.uint32(indices[e]), 0, width)
             curvature = total(d * Ad)
             if not (curvature > 0 and square > SETTLED * first):
                 break
