@@ -39,6 +39,9 @@ class Details(TypedDict, total=False):
     empty: list[int]  # indices without an entry
     dropped: list[int]  # ids that were not among the known ones
     shared: list[int]  # known ids that the input has too
+    chosen_from: int  # the columns before --keep-columns
+    positions: list[int]  # the size before any filter, of a mode that had no ids
+    samples: list[str]  # the names of those that were joined, with which the ids of their rows start
     read_as: dict[str, Any]  # the reading options that new data for a model of this matrix inherits
 
 
@@ -89,7 +92,7 @@ class Layout:
         rows = self._row_cuts(shape, indptr)
         turned = entries if len(shape) == 2 else 0  # only a matrix is ever stored by its columns
         # Modes of one size share their cuts, so that one factor can stand on both, as in X ~ F F^T.
-        return rows, *(rows if size == shape[0] else self._even_cuts(size, turned) for size in shape[1:])
+        return rows, *(rows if size == shape[0] else self.even_cuts(size, turned) for size in shape[1:])
 
     def check(self, shape: Sequence[int], entries: int) -> None:
         """A tiny budget is fine for tiny data. For more, it is a slip that would make a flood of files."""
@@ -120,7 +123,7 @@ class Layout:
         bounds = pairwise(sorted({0, *balanced, shape[0]}))
         return 0, *(cut for start, stop in bounds for cut in _divide(start, stop, self.block_rows))
 
-    def _even_cuts(self, size: int, entries: int) -> tuple[int, ...]:
+    def even_cuts(self, size: int, entries: int) -> tuple[int, ...]:
         parts = min(2 ** int(math.log2(max(size * self.rank // 2**15, 1))), 8)
         parts = max(parts, math.ceil(entries / self._entries_in(Budget(self.memory).transposed_block)))
         return 0, *_divide(0, size, min(math.ceil(size / parts), self.block_rows))

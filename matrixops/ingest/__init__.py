@@ -5,7 +5,7 @@ from matrixops.ingest.legends import ids, locate, mode_names
 from matrixops.ingest.options import Needs, Reading
 from matrixops.ingest.pipeline import ingest
 from matrixops.ingest.preview import id_batches, input_modes
-from matrixops.ingest.weighting import Weighting, weighting_of
+from matrixops.ingest.weighting import Weighting, weighting_of, whole_of
 
 __all__ = [
     "Needs",
@@ -19,4 +19,5 @@ __all__ = [
     "locate",
     "mode_names",
     "weighting_of",
+    "whole_of",
 ]

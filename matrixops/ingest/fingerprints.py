@@ -19,6 +19,7 @@ def fingerprint(source: Any, reading: Reading) -> str:
     """The same for a copy or a touch, and another after an edit. A missing file raises FileNotFoundError."""
     digests = _of_path(path) if (path := path_of(source)) else [_of_memory(source)]
     names = [_of_file(file) if file else "" for file in (reading.row_names, reading.column_names)]
+    names += [_of_file(file) for _, file in reading.name_files]
     return xxhash.xxh3_128_hexdigest(" ".join([*digests, *names]).encode())
 
 

@@ -25,6 +25,12 @@ def cuts_for(layout: Layout, shape: tuple[int, ...], counts: np.ndarray, dense: 
     return cuts, int(np.diff(indptr[list(cuts[0])]).max())
 
 
+def kept_cuts(layout: Layout, whole: Cuts, columns: int, entries: int) -> Cuts:
+    """For some of the columns. The rows stay cut as they are, so that one factor suits both matrices."""
+    height = whole[0][-1]
+    return whole[0], whole[0] if columns == height else layout.even_cuts(columns, entries)
+
+
 def finish_job(
     sorted_in: str,
     buckets: list[int],
@@ -66,9 +72,9 @@ def finish(context: Context, index: int) -> Iterator[tuple[int, Block]]:
         rows.cut(store.read(context.job.inputs["X"], "X", n), max(start - buckets[n], 0), stop - buckets[n])
         for n in range(bisect_right(buckets, start) - 1, bisect_left(buckets, stop))
     ]
-    if given["weighting"]:
-        weights = context.shared("weights", lambda: context.read("weights")["weights"])
-        parts = list(map(Weighting(given["weighting"], weights).apply, parts))
+    if given["weighting"] is not None:
+        learnt = context.shared("weights", lambda: context.read("weights"))
+        parts = list(map(Weighting(given["weighting"], learnt["weights"], learnt.get("kept")).apply, parts))
     dtype = given["dtype"]
     block = (
         rows.stack_dense(parts, dtype, given["columns"])

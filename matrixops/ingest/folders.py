@@ -1,5 +1,6 @@
 """The folders that Ingest and Generate write, as inputs."""
 
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from matrixops.ingest import legends, rows
-from matrixops.ingest.finishing import Cuts, cuts_for, describe, finish_job
+from matrixops.ingest.finishing import Cuts, cuts_for, describe, finish_job, kept_cuts
 from matrixops.ingest.options import Needs
 from matrixops.ingest.source import Chunk, OpenedInput
 from matrixops.job import Runner, reference
@@ -30,9 +31,9 @@ class Ingested:
     matrix: Matrix
 
     @classmethod
-    def open(cls, path: str) -> "Ingested":
+    def open(cls, path: str, folder: str = INGESTED) -> "Ingested":
         store = FileStore(location(path))
-        return cls(store, replace(Matrix.open(store, f"{INGESTED}/matrix"), folder=f"{INGESTED}/blocks"))
+        return cls(store, replace(Matrix.open(store, f"{folder}/matrix"), folder=f"{folder}/blocks"))
 
     @property
     def blocks(self) -> str:
@@ -74,7 +75,14 @@ class Ingested:
         store, matrix, blocks = runner.store, self.matrix, f"{folder}/blocks"
         summary = self.store.read(matrix.folder, "summary")
         cuts, largest = cuts_for(layout, matrix.shape, summary["counts"], matrix.dense)
-        if self._suits(layout, summary["counts"], cuts):
+        if self.store.has(whole := f"{posixpath.dirname(matrix.folder)}/whole"):
+            if not store.has(f"{folder}/whole/matrix"):
+                adopted = Ingested.open(self.store.root, whole).adopt(runner, layout, f"{folder}/whole")
+                adopted.save(store, f"{folder}/whole/matrix")
+            cuts = kept_cuts(
+                layout, Matrix.open(store, f"{folder}/whole/matrix").cuts, matrix.shape[1], matrix.entries
+            )
+        elif self._suits(layout, summary["counts"], cuts):
             cuts = tuple(matrix.cuts[0] if mode[-1] == matrix.shape[0] else mode for mode in cuts)
         if not (cuts[0] == matrix.cuts[0] and layout.dtype == matrix.dtype and self._link(store, blocks)):
             old, root = list(matrix.cuts[0]), self.store.root

@@ -1,24 +1,30 @@
 """Second step, on the driver: settle the shape, give every id its index, and plan the sort."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from matrixops.budget import Budget
-from matrixops.errors import Refusal
+from matrixops.errors import Refusal, flag
 from matrixops.ingest.labels import Room, estimated_bytes, merge_integers, merge_strings
-from matrixops.ingest.legends import Legend, OnUnknown, align, write_legend
+from matrixops.ingest.legends import Legend, publish_legends
+from matrixops.ingest.matching import Known, KnownMode, align
+from matrixops.ingest.options import PATTERNS, Reading
 from matrixops.ingest.parsing import SAMPLES, labels_as_strings
-from matrixops.ingest.source import OpenedInput, check_shape, log, make_room_to_index
+from matrixops.ingest.source import OpenedInput, check_promise, check_shape, log, make_room_to_index
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
 from matrixops.storage.scratch import make_room
 from matrixops.storage.stores import Store, Write
 
-Known = Mapping[int, tuple[np.ndarray, OnUnknown]]
+# The counts of reads that belong to no gene, which HTSeq and STAR list among the genes.
+COUNTERS = re.compile(
+    "__(no_feature|ambiguous|too_low_aQual|not_aligned|alignment_not_unique)"
+    "|N_(unmapped|multimapping|noFeature|ambiguous)"
+)
 
 
 @dataclass
@@ -37,6 +43,7 @@ class Indexing:
     buckets: list[int]  # row cuts
     shared: list[int]  # known ids that the input has too
     heaviest: int = 0  # the entries of the largest bucket, as a sample has it
+    thinned: bool = False  # some indices are left out by their names
 
 
 @dataclass
@@ -50,30 +57,39 @@ class Indexer:
     def __post_init__(self) -> None:
         self._room = Room(Budget(self.memory).limit, self._check_room)
 
-    def index(self, write: Write, ids_folder: str, transpose: bool, known: Known) -> Indexing:
+    def index(self, write: Write, ids_folder: str, reading: Reading, known: Known) -> Indexing:
         """Writes `positions` for modes and `codes` for chunks, and publishes the ids."""
-        source, swapped = self.source, transpose != self.source.turned
+        source = self.source
+        swapped = (reading.transpose or source.samples_in_columns) != source.turned
         self._check_lines()
         base, sizes = self._extent()
         axes, positions = self._axes(write, sizes)
         check_shape(source.name, list(sizes))
         order = [1, 0] if swapped else list(range(len(sizes)))
         dropped, shared = [0] * len(sizes), [0] * len(sizes)
-        for final, (ids, on_unknown) in known.items():
-            mode = order[final]
-            shared[final] = min(sizes[mode], len(ids))  # if they are matched by position
-            moved, axes[mode], sizes[mode] = align(
-                axes[mode], sizes[mode], bool(source.shape[mode]), ids, on_unknown
-            )
+        thinned = False
+        for final, mode in enumerate(order):
+            if final in known:
+                count = len((wanted := KnownMode(*known[final])).ids)
+                shared[final] = min(sizes[mode], count)  # if they are matched by position
+                moved, axes[mode], sizes[mode] = align(
+                    axes[mode], sizes[mode], bool(source.shape[mode]), wanted
+                )
+                if moved is not None:
+                    dropped[final] = int((moved < 0).sum())
+                    shared[final] = int(((moved >= 0) & (moved < count)).sum())
+            elif (kept := self._kept(axes[mode], mode, final, reading)).all():
+                continue
+            else:
+                moved, thinned = np.where(kept, np.cumsum(kept) - 1, -1), True
+                axes[mode], sizes[mode] = axes[mode].take(np.flatnonzero(kept)), int(kept.sum())
             if moved is not None:
-                dropped[final] = int((moved < 0).sum())
-                shared[final] = int(((moved >= 0) & (moved < len(ids))).sum())
                 positions[mode] = moved[positions[mode]] if mode in positions else moved
         shape = [sizes[mode] for mode in order]
         make_room_to_index(self.store, self.memory, source.name, shape)
         for mode, moved in positions.items():
             write("positions", mode, {"values": moved.astype(np.int32)})
-        present = self._publish([axes[mode] for mode in order], ids_folder)
+        present = publish_legends(self.store, ids_folder, [axes[mode] for mode in order])
         starts = np.cumsum([0, *(notes.get("rows", 0) for notes in self.notes)]).tolist()
         chunks = [
             {"part": notes["part"], "index": notes["index"], "start": start, "entries": notes["entries"]}
@@ -87,16 +103,34 @@ class Indexer:
         labelled = source.kind == "labels"
         return Indexing(
             shape, present, dropped, swapped, labelled, base, list(positions), chunks, shuffled, buckets,
-            shared, heaviest,
+            shared, heaviest, thinned,
         )  # fmt: skip
+
+    def _kept(self, legend: Legend, mode: int, final: int, reading: Reading) -> np.ndarray:
+        """A mask of the indices that are data, and that no pattern drops."""
+        source, kept = self.source, np.ones(len(legend), bool)
+        reasons = [extra] if (extra := source.extras.get(1 - mode if source.turned else mode)) else []
+        if source.complete and legend.labels.dtype.hasobject:
+            reasons.append((_matching(legend, COUNTERS.fullmatch), "counters of reads that are in no gene"))
+        if final < 2 and (pattern := getattr(reading, option := PATTERNS[final])):
+            if not len(legend):
+                raise Refusal(f"{flag(option)} needs names, and {source.name} has none for that mode.")
+            reasons.append(
+                (found := _matching(legend, re.compile(pattern).search), f"names that match {pattern}")
+            )
+            if not found.any():
+                log.warning(f"No name matches {flag(option)} {pattern}.")
+        for mask, what in reasons:
+            if mask.any():
+                log.info(f"Left out {mask.sum():,} {what}.")
+                kept &= ~mask
+        if len(kept) and not kept.any():
+            raise Refusal(f"Nothing is left of {source.name} without the {reasons[-1][1]}.")
+        return kept
 
     def _check_lines(self) -> None:
         source, lines = self.source, sum(notes["lines"] for notes in self.notes)
-        if source.declared is not None and source.declared != lines:
-            raise Refusal(
-                f"{source.name} promises {source.declared:,} entries in its header, but holds {lines:,}. "
-                "It may have been cut short."
-            )
+        check_promise(source, lines)
         if not (self.notes and (all(source.shape) or any(notes["entries"] for notes in self.notes))):
             raise Refusal(f"{source.name} is empty: it holds no entries.")
         if unlisted := sum(notes["unlisted"] for notes in self.notes):
@@ -126,27 +160,18 @@ class Indexer:
             elif mode == 0 and self.notes[0]["strings"]:
                 own = Legend.of([label for labels in self._strings(0) for label in labels.to_pylist()])
             in_file = 1 - mode if source.turned else mode
-            given = source.axes.get(in_file)
-            if read := source.unsized.get(in_file):
-                self._check_unnamed(own, in_file)
-                # The last indices of a bare .tns may have names but no entries.
-                sizes[mode] = len(given := read(sizes[mode], source.kind == "positions"))
-            axes.append(own if given is None else given)
+            legend = source.axes.get(in_file, own)
+            if name := source.unsized.get(in_file):
+                legend, moved = name(legend, sizes[mode], source.kind)
+                sizes[mode] = len(legend)  # the last indices may have names but no entries
+                if moved is not None:
+                    positions[mode] = moved[positions[mode]]
+            axes.append(legend)
             if len(axes[-1]) not in (0, sizes[mode]):
                 raise Refusal(f"{source.name} has {len(axes[-1]):,} names for {sizes[mode]:,} indices.")
             if source.kind == "rows" and "table" in (source.setup or ()):
                 self._check_no_total(axes[-1], mode)
         return axes, positions
-
-    def _check_unnamed(self, own: Legend, mode: int) -> None:
-        """Labels that count from 0 or 1 without a gap are positions in all but name."""
-        if self.source.kind != "labels" or own.ids is None:
-            return
-        if not any(np.array_equal(own.ids, np.arange(len(own)) + base) for base in (0, 1)):
-            what = "column" if mode else "row"
-            raise Refusal(
-                f"The {what}s of {self.source.name} have ids of their own. Leave out --{what}-names."
-            )
 
     def _check_no_total(self, legend: Legend, mode: int) -> None:
         """Spreadsheets add one. The name alone proves nothing, since "total" is also a term."""
@@ -197,14 +222,6 @@ class Indexer:
     def _is_text(self, mode: int) -> bool:
         return any(mode in notes["strings"] for notes in self.notes)
 
-    def _publish(self, axes: list[Legend], folder: str) -> list[list[str]]:
-        if not any(map(len, axes)):
-            return [[] for _ in axes]
-        if self.store.has(folder):
-            self.store.remove(folder)
-        with self.store.publish(folder) as write:
-            return [write_legend(write, mode, legend) for mode, legend in enumerate(axes)]
-
     def _buckets(
         self, mode: int, base: int, starts: list[int], positions: dict[int, np.ndarray], rows: int
     ) -> tuple[list[int], int]:
@@ -220,6 +237,11 @@ class Indexer:
         inner = np.searchsorted(np.cumsum(weights[order]), np.arange(1, count) * total / count)
         cuts = sorted({0, *sample[order][inner].clip(0).tolist(), rows})
         return cuts, int(np.histogram(sample, cuts, weights=weights)[0].max())
+
+
+def _matching(legend: Legend, test: Callable[[str], Any]) -> np.ndarray:
+    lists = (each.tolist() for each in (legend.ids, legend.names) if each is not None)
+    return np.any([[bool(test(str(label))) for label in labels] for labels in lists], axis=0)
 
 
 def bucket_entries(memory: int, total: int) -> int:

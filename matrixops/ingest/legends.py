@@ -3,16 +3,14 @@
 import posixpath
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from matrixops.errors import Refusal
 from matrixops.matrix import Matrix
 from matrixops.storage import blocks
 from matrixops.storage.stores import Store, Write
 
-OnUnknown = Literal["extend", "drop"]  # what becomes of ids that are not among the known ones
+SAMPLE_MARK = ":"  # between the sample and the barcode in the id of a cell
 
 INTEGER = r"0|-?[1-9][0-9]{0,18}"  # as an int64 prints, so 007 and +7 are not
 
@@ -35,6 +33,18 @@ class Legend:
             return cls(None, np.array(names or labels, object))
         return cls(typed(labels), shown)
 
+    @property
+    def labels(self) -> np.ndarray:
+        """The ids, or else the names."""
+        return next((each for each in (self.ids, self.names) if each is not None), np.empty(0, object))
+
+    def take(self, indices: np.ndarray | None) -> "Legend":
+        """Without ids, the indices themselves become the ids."""
+        if indices is None:
+            return self
+        ids = indices.astype(np.int64) if self.ids is None else self.ids[indices]
+        return Legend(ids, None if self.names is None else self.names[indices])
+
     def __len__(self) -> int:
         return max((len(labels) for labels in (self.ids, self.names) if labels is not None), default=0)
 
@@ -56,6 +66,16 @@ def write_legend(write: Write, mode: int, legend: Legend) -> list[str]:
             name, mode, {"numbers": labels} if labels.dtype.kind == "i" else blocks.from_json(labels.tolist())
         )
     return list(present)
+
+
+def publish_legends(store: Store, folder: str, axes: list[Legend]) -> list[list[str]]:
+    """Returns the names of the blocks that each mode has."""
+    if not any(map(len, axes)):
+        return [[] for _ in axes]
+    if store.has(folder):
+        store.remove(folder)
+    with store.publish(folder) as write:
+        return [write_legend(write, mode, legend) for mode, legend in enumerate(axes)]
 
 
 def read_legend(store: Store, folder: str, mode: int, present: list[str]) -> Legend:
@@ -122,33 +142,3 @@ def locate(known: np.ndarray, labels: np.ndarray) -> np.ndarray:
     kind = pa.int64() if known.dtype.kind == labels.dtype.kind == "i" else pa.large_string()
     found = pc.index_in(pa.array(labels).cast(kind), value_set=pa.array(known).cast(kind))
     return found.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
-
-
-def align(
-    legend: Legend, size: int, declared: bool, known: np.ndarray, on_unknown: OnUnknown
-) -> tuple[np.ndarray | None, Legend, int]:
-    """New positions for a mode's indices (None if they stay, -1 if dropped), and the new legend and size."""
-    if legend.ids is None:
-        return _by_position(size, declared, known, on_unknown)
-    positions = locate(known, legend.ids)
-    unknown = positions < 0
-    if on_unknown == "drop" or not unknown.any():
-        return positions, Legend(known), len(known)
-    positions[unknown] = len(known) + np.arange(unknown.sum())
-    if known.dtype.kind == legend.ids.dtype.kind == "i":
-        extended = np.concatenate([known, legend.ids[unknown]])
-    else:
-        extended = np.array([*map(str, known), *map(str, legend.ids[unknown])], object)
-    return positions, Legend(extended), len(extended)
-
-
-def _by_position(
-    size: int, declared: bool, known: np.ndarray, on_unknown: OnUnknown
-) -> tuple[None, Legend, int]:
-    unnamed = known.dtype.kind == "i" and np.array_equal(known, np.arange(len(known)))
-    if size == len(known) or (unnamed and (on_unknown == "extend" or (size < len(known) and not declared))):
-        return None, Legend() if unnamed else Legend(known), max(size, len(known))
-    raise Refusal(
-        f"The data has {size:,} unnamed indices where {len(known):,} are expected. "
-        "To match them, name them with --row-names or --column-names."
-    )

@@ -3,33 +3,44 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from matrixops.budget import Budget
 from matrixops.errors import DamagedBlock, Refusal
-from matrixops.ingest.finishing import cuts_for, describe, finish_job
-from matrixops.ingest.folders import INGESTED, Ingested, is_ingested, worth_dense
-from matrixops.ingest.indexing import Indexer, Indexing, Known, read_indexing
-from matrixops.ingest.legends import headings_of, read_legend
-from matrixops.ingest.options import Needs, Reading
+from matrixops.ingest.filtering import Sorted, filtered, mean_and_variance
+from matrixops.ingest.finishing import Cuts, cuts_for, describe, finish_job, kept_cuts
+from matrixops.ingest.folders import INGESTED, Ingested, worth_dense
+from matrixops.ingest.indexing import Indexer, Indexing, read_indexing
+from matrixops.ingest.legends import Legend, publish_legends, read_legend
+from matrixops.ingest.matching import Known, KnownMode
+from matrixops.ingest.options import LIMITS, PATTERNS, Needs, Reading
 from matrixops.ingest.parsing import parse
 from matrixops.ingest.preview import with_value
 from matrixops.ingest.readers import open_source
-from matrixops.ingest.sorting import ValuePolicy, sort_job
-from matrixops.ingest.source import OpenedInput, check_shape, log, make_room_to_index, shown
-from matrixops.ingest.weighting import Weighting, weighting_of
-from matrixops.job import Runner
+from matrixops.ingest.request import Request
+from matrixops.ingest.sorting import sort_job
+from matrixops.ingest.source import OpenedInput, log, shown
+from matrixops.ingest.weighting import (
+    Weighting,
+    common_depth,
+    idf,
+    is_logged,
+    overdispersed,
+    unit_variance,
+    weighting_of,
+)
+from matrixops.job import Job, Runner
 from matrixops.matrix import Details, Layout, Matrix
 from matrixops.storage import blocks
 from matrixops.storage.paths import files_at
 from matrixops.storage.scratch import ScratchStore
 from matrixops.storage.stores import Store, Write
 
-MEANINGS = ("columns", "format", "index", "variable")  # the options that say more than how a file is spelt
-LARGEST = 1e150  # so that a sum of squares stays finite
+STEPS = ("parsed", "index", "ids", "sorted", "counted", "chosen", "filtered", "shares", "values")
 
 
 def ingest(
@@ -53,21 +64,38 @@ def ingest(
     """
     store = runner.store
     if not store.has(f"{folder}/matrix"):
-        _remove(store, f"{folder}/blocks")  # an earlier attempt may have had another layout
+        # An earlier attempt may have had another layout.
+        _remove(store, f"{folder}/blocks", f"{folder}/whole/matrix", f"{folder}/whole/blocks")
         if weighting:
             reading = replace(reading, weighting=weighting.name)
         try:
             reading = with_value(source, reading) if needs.pairs else reading
             opened = open_source(source, reading, base=base).within(Budget(runner.memory).job)
-            matrix = Ingestion(opened, reading, needs, layout, folder, known or {}, weighting).run(runner)
+            known, weighting = _widened(opened, reading, known or {}, weighting)
+            matrix = Ingestion(opened, reading, needs, layout, folder, known, weighting).run(runner)
             confirm()
         except Refusal:
             store.remove(folder)  # the next attempt will have other data or other options
             raise
         matrix.save(store, f"{folder}/matrix")
         log.info(_account(opened.name, matrix))
-    _remove(store, *(f"{folder}/work{step}" for step in ("", "/parsed", "/index", "/sorted")))
+    _remove(store, f"{folder}/work", *(f"{folder}/work/{step}" for step in STEPS))
     return Matrix.open(store, f"{folder}/matrix")
+
+
+def _widened(
+    source: OpenedInput, reading: Reading, known: Known, weighting: Weighting | None
+) -> tuple[Known, Weighting | None]:
+    """New data is read with all the columns that --keep-columns chose from, as the fit's was."""
+    if weighting is None or weighting.kept is None or 1 not in known:
+        return known, weighting
+    columns, among = KnownMode(*known[1]), weighting.among
+    mode = 0 if reading.transpose or source.samples_in_columns else 1
+    is_unnamed = source.kind != "labels" and mode not in source.axes
+    if is_unnamed and source.shape[1 - mode if source.turned else mode] == len(columns.ids):
+        return known, replace(weighting, kept=None)  # it has just the kept ones
+    ids = np.arange(len(weighting.kept)) if among.ids is None else among.ids
+    return {**known, 1: columns._replace(ids=ids, names=among.names)}, weighting
 
 
 def _remove(store: Store, *folders: str) -> None:
@@ -99,21 +127,12 @@ class Overlay(ScratchStore):
             self.below.remove(folder)
 
 
-@dataclass
-class Ingestion:
-    source: OpenedInput
-    reading: Reading
-    needs: Needs
-    layout: Layout
-    folder: str
-    known: Known
-    weighting: Weighting | None
-
+class Ingestion(Request):
     def run(self, runner: Runner) -> Matrix:
-        self._check_request(runner)
+        self.check(runner)
         for note in self.source.notes:
             log.info(note)
-        if not (self.source.parts and is_ingested(self.source.name)):
+        if not self.source.blocks:
             return self._checked(self._convert(runner))
         try:
             return self._checked(self._reuse(runner, Ingested.open(self.source.name)))
@@ -122,52 +141,17 @@ class Ingestion:
                 raise
             raise Refusal(f"{damage} Make {self.source.name} again.") from None
 
-    @property
-    def transpose(self) -> bool:
-        return self.reading.transpose or self.source.samples_in_columns
-
-    @property
-    def policy(self) -> ValuePolicy:
-        weighting = self.reading.weighting
-        highest = LARGEST if weighting else min(float(np.finfo(self.layout.dtype).max), LARGEST)
-        lowest = 0 if self.needs.nonnegative or weighting == "lognorm" else -highest
-        return ValuePolicy(
-            "zero" if weighting else self.needs.absent, self.source.complete, weighting, lowest, highest
-        )
-
-    def _check_request(self, runner: Runner) -> None:
-        source, model = self.source, self.needs.model or "This model"
-        check_shape(source.name, source.shape)
-        if (modes := len(source.shape)) > 2:
-            if not self.needs.tensors:
-                raise Refusal(
-                    f"{source.name} has {modes} modes, and {model} takes a matrix. Use CP or FlexiFaCT."
-                )
-            if self.transpose or self.reading.weighting:
-                raise Refusal(
-                    f"--transpose and --weighting are for matrices, and {source.name} has {modes} modes."
-                )
-        if self.reading.weighting and self.needs.absent == "missing":
-            raise Refusal(
-                f"--weighting counts absent cells as zeros, but to {model} they are missing. Leave it out."
-            )
-        if self.known and max(self.known) >= modes:
-            raise Refusal(
-                f"{source.name} has {modes} modes, and at least {max(self.known) + 1} are expected."
-            )
-        shape = [size or 0 for size in source.shape][:: -1 if self.transpose != source.turned else 1]
-        if all(shape):
-            make_room_to_index(runner.store, runner.memory, source.name, shape)
-        self.layout.check(shape, source.entries)
-
     def _reuse(self, runner: Runner, ingested: Ingested) -> Matrix:
-        reading, policy, earlier = self.reading, self.policy, weighting_of(ingested.store, ingested.matrix)
-        if earlier and (reading.weighting or reading.transpose):
+        policy, earlier = self.policy, weighting_of(ingested.store, ingested.matrix)
+        reshaped = self.given("weighting", "transpose", "keep_columns", *LIMITS, *PATTERNS)
+        if earlier and earlier.name and reshaped:
             raise Refusal(
-                f"{self.source.name} is already weighted by {earlier.name}, so it cannot be weighted or "
-                "transposed again. Give the original data instead."
+                f"{self.source.name} is already weighted by {earlier.name}, so it cannot take {reshaped}. "
+                "Give the original data instead."
             )
-        changed = reading.transpose or reading.weighting or reading.row_names or reading.column_names
+        changed = reshaped or self.given("row_names", "column_names", "names")
+        if earlier and earlier.kept is not None and changed:
+            raise Refusal(f"{self.source.name} has only some of its columns. Give {changed} to Ingest.")
         if changed or self.known or not ingested.meets(self.needs, policy.lowest, policy.highest):
             matrix = self._convert(runner)
         else:
@@ -176,6 +160,8 @@ class Ingestion:
         if earlier and not self.known:
             earlier.save(runner.store, self.folder)
             matrix.details["weighting"] = earlier.name
+            matrix.details["chosen_from"] = ingested.matrix.details.get("chosen_from", 0)
+        matrix.details["samples"] = ingested.matrix.details.get("samples", [])
         return matrix
 
     @contextmanager
@@ -198,7 +184,7 @@ class Ingestion:
                     store, self.source, parse(worker, self.source, parsed), parsed, worker.memory
                 )
                 with store.publish(index) as write:
-                    indexing = indexer.index(write, f"{self.folder}/ids", self.transpose, self.known)
+                    indexing = indexer.index(write, self.ids_folder, self.reading, self.known)
                     write("plan", 0, blocks.from_json(asdict(indexing)))
             indexing = read_indexing(store, index)
             worker.run([sort_job(indexing, self.policy, parsed, index, ordered, worker.memory)])
@@ -206,79 +192,94 @@ class Ingestion:
             return self._block(worker, indexing, ordered)
 
     def _block(self, runner: Runner, indexing: Indexing, ordered: str) -> Matrix:
-        store, policy, shape = runner.store, self.policy, tuple(indexing.shape)
-        uses, duplicates, depths = self._tally(store, indexing, ordered)
+        store, policy, layout = runner.store, self.policy, self.layout
+        data = Sorted(ordered, indexing.shape, indexing.buckets, indexing.heaviest, (None, None))
+        uses, duplicates, depths = self._tally(store, indexing, data)
+        if policy.weighting == "lognorm" and is_logged(store.read(ordered, "X", 0)):
+            raise Refusal(
+                f"{self.source.name} holds logarithms already, and --weighting lognorm takes counts. "
+                "Give the counts, which --variable may name, or fit without --weighting."
+            )
+        if self.reading.has_limits:
+            data = filtered(runner, data, self.reading, policy, f"{self.folder}/work")
+            uses, _, depths = self._tally(store, indexing, data)
+        shape, details = tuple(data.shape), self.details(indexing, duplicates)
         dense = policy.complete and len(shape) == 2 and policy.absent != "missing"
         dense = dense and (policy.absent == "undecided" or worth_dense(int(uses[0].sum()), shape))
-        if self.weighting:
-            self.weighting.save(store, self.folder)
-        elif policy.weighting == "tfidf":
-            Weighting.tfidf(shape[0], uses[1]).save(store, self.folder)
-        elif policy.weighting:
-            Weighting.lognorm(depths).save(store, self.folder)
-        weighting = (policy.weighting, f"{self.folder}/weights") if policy.weighting else None
-        empty = [len(mode) - int(np.count_nonzero(mode)) for mode in uses]
-        (cuts, largest), folder = cuts_for(self.layout, shape, uses[0], dense), f"{self.folder}/blocks"
+        details["complete"] = dense or (policy.complete and policy.absent == "undecided")
+        details["empty"] = [len(mode) - int(np.count_nonzero(mode)) for mode in uses]
+        weighting = self.weighting or self._learn(runner, data, uses[1], depths)
+        cuts, largest = cuts_for(layout, shape, uses[0], dense)
+        job = partial(finish_job, data.folder, data.buckets, largest=largest, dense=dense, layout=layout)
+        if self.ids_folder != f"{self.folder}/ids":
+            axes = [
+                read_legend(store, self.ids_folder, m, indexing.axes[m]).take(data.taken[m]) for m in (0, 1)
+            ]
+            details["positions"] = [0 if indexing.axes[mode] else indexing.shape[mode] for mode in (0, 1)]
+            if weighting and weighting.kept is not None:
+                if not self.weighting:
+                    self._keep_whole(
+                        runner, job(cuts, folder=f"{self.folder}/whole/blocks"), cuts, axes, details
+                    )
+                kept, weighting = np.flatnonzero(weighting.kept), replace(weighting, among=axes[1])
+                axes[1], cuts = (
+                    axes[1].take(kept),
+                    kept_cuts(layout, cuts, len(kept), int(uses[1][kept].sum())),
+                )
+                details["chosen_from"], details["empty"][1] = shape[1], int((uses[1][kept] == 0).sum())
+            details["axes"] = publish_legends(store, f"{self.folder}/ids", axes)
         del uses, depths  # the job needs their room
-        runner.run(
-            [finish_job(ordered, indexing.buckets, cuts, largest, dense, self.layout, folder, weighting)]
-        )
-        modes = self.source.modes or [""] * len(shape)
-        details: Details = {
-            "modes": modes[::-1] if self.transpose else modes,
-            "axes": indexing.axes,
-            "transposed": self.transpose,
-            "weighting": policy.weighting,
-            "complete": dense or (policy.complete and policy.absent == "undecided"),
-            "duplicates": duplicates,
-            "repeats": policy.absent != "zero" and duplicates > 0,
-            "empty": empty,
-            "dropped": indexing.dropped,
-            "shared": indexing.shared,
-            "read_as": {name: getattr(self.reading, name) for name in MEANINGS}
-            | {"base": indexing.base if self.source.base is None else None},
+        folder = f"{self.folder}/blocks"
+        if weighting:
+            weighting.save(store, self.folder)
+            job = partial(job, weighting=(weighting.name, f"{self.folder}/weights"))
+        runner.run([job(cuts, folder=folder)])
+        if self.chooses and not dense:
+            details["empty"][0] = int((store.read(folder, "summary")["counts"] == 0).sum())
+        return describe(store, folder, cuts, layout.dtype, dense, details)
+
+    def _keep_whole(self, runner: Runner, job: Job, cuts: Cuts, axes: list[Legend], details: Details) -> None:
+        """For a model that goes on to score the columns which it did not fit."""
+        runner.run([job])
+        details = details | {
+            "axes": publish_legends(runner.store, f"{self.folder}/whole/ids", axes),
+            "weighting": "",
         }
-        return describe(store, folder, cuts, self.layout.dtype, dense, details)
+        whole = describe(runner.store, job.folder, cuts, self.layout.dtype, job.arguments["dense"], details)
+        whole.save(runner.store, f"{self.folder}/whole/matrix")
+
+    def _learn(self, runner: Runner, data: Sorted, uses: np.ndarray, depths: np.ndarray) -> Weighting | None:
+        name, work, kept = self.reading.weighting, f"{self.folder}/work", None
+        if count := self.reading.keep_columns:
+            kept = overdispersed(*mean_and_variance(runner, data, work, shares=True), count)
+            if not kept.any():
+                raise Refusal(f"{self.source.name} holds nothing to factorize: its values are all zero.")
+        if name == "lognorm":
+            return Weighting(name, common_depth(depths), kept)
+        if not name:
+            return None if kept is None else Weighting(name, np.ones(1), kept)
+        if name == "tfidf":
+            weights = idf(data.shape[0], uses)
+        else:
+            weights = unit_variance(mean_and_variance(runner, data, work, shares=False)[1])
+        return Weighting(name, weights if kept is None else weights[kept], kept)
 
     def _tally(
-        self, store: Store, indexing: Indexing, ordered: str
+        self, store: Store, indexing: Indexing, data: Sorted
     ) -> tuple[list[np.ndarray], int, np.ndarray]:
         """The entries at each index of each mode, the duplicates, and for lognorm the rows' sums."""
-        uses, duplicates, depths = [np.zeros(size, np.int64) for size in indexing.shape], 0, [np.empty(0)]
-        for bucket, start in enumerate(indexing.buckets[:-1]):
-            tally = store.read(ordered, "tally", bucket)
+        uses, duplicates, depths = [np.zeros(size, np.int64) for size in data.shape], 0, [np.empty(0)]
+        for bucket, start in enumerate(data.buckets[:-1]):
+            tally = store.read(data.folder, "tally", bucket)
             if "fault" in tally:
                 cell = tally["fault"].tolist()
-                raise self._fault(store, indexing, [start + cell[0], *cell[1:]], float(tally["value"][0]))
-            uses[0][start : indexing.buckets[bucket + 1]] = tally["counts"]
+                raise self.fault(store, indexing, [start + cell[0], *cell[1:]], float(tally["value"][0]))
+            uses[0][start : data.buckets[bucket + 1]] = tally["counts"]
             for mode in range(1, len(uses)):
                 uses[mode][tally[f"used-{mode}"]] += tally[f"uses-{mode}"]
             duplicates += int(tally["duplicates"][0])
             depths.append(tally.get("depths", depths[0]))
         return uses, duplicates, np.concatenate(depths)
-
-    def _fault(self, store: Store, indexing: Indexing, cell: list[int], value: float) -> Refusal:
-        places, counted = [], ""
-        for mode, index in enumerate(cell):
-            ids = read_legend(store, f"{self.folder}/ids", mode, indexing.axes[mode]).ids
-            places.append(str(index + indexing.base if ids is None else ids[index]))
-            counted = f", counting from {indexing.base}" if ids is None else counted
-        modes = headings_of(self.source.modes or [""] * len(cell))
-        places = places[::-1] if self.transpose else places  # as the file has them
-        where = ", ".join(map(" ".join, zip(modes, places, strict=True)))
-        if math.isnan(value):
-            remedy = "Fill it in or leave it out" + (
-                "; FlexiFaCT takes gaps." if self.source.complete else "."
-            )
-        elif math.isinf(value):
-            remedy = "It is infinite: correct it or leave it out."
-        elif value < 0 == self.policy.lowest:
-            model = (self.needs.model or "This model") if self.needs.nonnegative else "--weighting lognorm"
-            remedy = f"{model} takes no negative values; ConvexNMF, FlexiFaCT and CP do."
-        else:
-            remedy = f"That is too large for {self.layout.dtype}. Scale the data down."
-        shown = "NaN" if math.isnan(value) else f"{value:g}"
-        return Refusal(f"{self.source.name} holds {shown} at {where}{counted}. {remedy}")
 
     def _checked(self, matrix: Matrix) -> Matrix:
         if not math.isfinite(matrix.squares):
@@ -301,6 +302,8 @@ def _account(name: str, matrix: Matrix) -> str:
         facts.append(f"{sum(details['dropped']):,} unknown ids dropped")
     if details["transposed"]:
         facts.append("transposed so that rows are samples")
+    if details.get("chosen_from"):
+        facts.append(f"the most overdispersed of {details['chosen_from']:,} columns")
     if details["weighting"]:
         facts.append(f"weighted by {details['weighting']}")
     return f"Read {name}: {', '.join(facts)}."

@@ -8,11 +8,10 @@ import numpy as np
 
 from matrixops.errors import NoValueColumn, Refusal
 from matrixops.ingest import rows
-from matrixops.ingest.legends import typed
+from matrixops.ingest.legends import Legend, typed
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers import open_source
 from matrixops.ingest.source import Chunk, OpenedInput
-from matrixops.job import resolve
 
 BATCH_BYTES = 2**21
 
@@ -54,10 +53,13 @@ def id_batches(
     opened = open_source(source, reading, modes[::-1] if reading.transpose else modes, base)
     if opened.kind == "rows" or opened.turned or len(opened.shape) != len(modes):
         raise Refusal(f"{opened.name} should be a list of entries with {len(modes)} ids each.")
-    opened.axes |= {mode: read(None) for mode, read in opened.unsized.items() if opened.kind == "positions"}
+    if opened.kind == "positions":
+        opened.axes |= {mode: name(Legend(), None)[0] for mode, name in opened.unsized.items()}
     if (base := opened.base) is None:
-        base = min(int(i.min(initial=1)) for chunk in _chunks(opened) for i in rows.unpack(chunk.block)[0])
-    for chunk in _chunks(opened):
+        base = min(
+            int(i.min(initial=1)) for chunk in opened.read(BATCH_BYTES) for i in rows.unpack(chunk.block)[0]
+        )
+    for chunk in opened.read(BATCH_BYTES):
         indices = rows.unpack(chunk.block)[0]
         batch = [_ids(opened, chunk, mode, index - base) for mode, index in enumerate(indices)]
         yield batch[::-1] if reading.transpose or opened.samples_in_columns else batch
@@ -65,16 +67,9 @@ def id_batches(
 
 def labelled_batches(opened: OpenedInput) -> Iterator[tuple[list[Ids], np.ndarray]]:
     """The ids and the values on the lines of delimited text or Parquet, in order, in batches."""
-    for chunk in _chunks(opened):
+    for chunk in opened.read(BATCH_BYTES):
         indices, values = rows.unpack(chunk.block)
         yield [_ids(opened, chunk, mode, index) for mode, index in enumerate(indices)], values
-
-
-def _chunks(source: OpenedInput) -> Iterator[Chunk]:
-    if source.chunks:
-        yield from source.chunks(BATCH_BYTES)
-    for part in source.parts:
-        yield from resolve(source.reader)(source.setup, part, BATCH_BYTES)
 
 
 def _ids(source: OpenedInput, chunk: Chunk, mode: int, codes: np.ndarray) -> Ids:

@@ -121,6 +121,16 @@ def select(block: Block, kept: np.ndarray) -> Block:
     return {"indptr": indptr, "indices": block["indices"][kept], "values": block["values"][kept]}
 
 
+def subset(block: Block, columns: np.ndarray, rows: np.ndarray | None = None) -> Block:
+    """The rows and the columns of a matrix that two masks choose, numbered anew."""
+    rows = np.ones(height(block), bool) if rows is None else rows
+    if is_dense(block):
+        return {"values": block["values"][np.ix_(rows, columns)]}
+    block = select(block, columns.take(block["indices"]) & np.repeat(rows, np.diff(block["indptr"])))
+    indices = (np.cumsum(columns, dtype=np.int32) - 1).take(block["indices"])
+    return block | {"indptr": block["indptr"][np.append(True, rows)], "indices": indices}
+
+
 def cut(block: Block, start: int, stop: int) -> Block:
     return to_block(row_range(from_block(block), start, stop))
 

@@ -23,9 +23,10 @@ class ValuePolicy:
     weighting: str
     lowest: float  # the range of values that can be accepted
     highest: float
+    chooses: bool = False  # whether only some columns will be kept
 
     def needs_sparse(self, shape: list[int]) -> bool:
-        return len(shape) > 2 or self.absent == "missing" or bool(self.weighting)
+        return len(shape) > 2 or self.absent == "missing" or bool(self.weighting) or self.chooses
 
 
 def entry_bytes(shape: list[int]) -> int:
@@ -109,7 +110,7 @@ def _final_entries(context: Context, number: int) -> Block:
         if indexing.labelled:
             positions = positions[context.store.read(folder, f"codes-{mode}", number)["values"]]
         indices[mode] = positions.take(indices[mode])
-    if any(indexing.dropped):
+    if indexing.thinned or any(indexing.dropped):
         kept = np.all([index >= 0 for index in indices], axis=0)
         indices, values = [index[kept] for index in indices], values[kept]
     return rows.entries(indices[::-1] if indexing.swapped else indices, values)
@@ -183,6 +184,12 @@ def _settle(context: Context, bucket: int, block: Block, duplicates: int = 0) ->
             block = rows.select(block, block["values"] != 0)
         elif policy.absent == "missing" and policy.complete:
             block = rows.select(block, ~np.isnan(block["values"]))
+    write_bucket(context, bucket, block, shape, policy, duplicates)
+
+
+def write_bucket(
+    context: Context, bucket: int, block: Block, shape: list[int], policy: ValuePolicy, duplicates: int
+) -> None:
     context.write("X", bucket, block)
     tally = _usage(block, shape) | _first_fault(block, policy) | {"duplicates": np.array([duplicates])}
     if policy.weighting == "lognorm":

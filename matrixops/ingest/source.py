@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from matrixops.budget import Budget
 from matrixops.errors import Refusal
 from matrixops.ingest.legends import Legend
+from matrixops.job import resolve
 from matrixops.matrix import MAX_SIZE
 from matrixops.storage.blocks import Block
 from matrixops.storage.scratch import make_room
@@ -46,7 +49,9 @@ class OpenedInput:
 
     modes: list[str] = field(default_factory=list)
     axes: dict[int, Legend] = field(default_factory=dict)  # by the file's own modes
-    unsized: dict[int, Callable[..., Legend]] = field(default_factory=dict)  # read once sizes are known
+    unsized: dict[int, Callable[..., Any]] = field(default_factory=dict)  # Names.legend, for later
+    extras: dict[int, tuple[np.ndarray, str]] = field(default_factory=dict)  # what is no data, and why
+    samples: list[str] = field(default_factory=list)  # the names of those that were joined
     base: int | None = 0  # of positions; None is 0 if there is a 0, or else 1
     declared: int | None = None  # the number of lines that a header promises
     complete: bool = False  # it lists every cell, so NaN is its way to say "missing"
@@ -54,11 +59,26 @@ class OpenedInput:
     samples_in_columns: bool = False
     notes: list[str] = field(default_factory=list)  # for the log
 
+    def read(self, size: int) -> Iterator[Chunk]:
+        """All its chunks in order, in this process."""
+        if self.chunks:
+            yield from self.chunks(size)
+        for part in self.parts:
+            yield from resolve(self.reader)(self.setup, part, size)
+
     def within(self, room: int) -> "OpenedInput":
         """Data that is held by columns is quickest turned in a copy, but the sort needs no room for that."""
         if not self.column_chunks or 16 * self.entries <= room:
             return self
         return replace(self, chunks=self.column_chunks, shape=self.shape[::-1], turned=not self.turned)
+
+
+def check_promise(source: OpenedInput, lines: int) -> None:
+    if source.declared is not None and source.declared != lines:
+        raise Refusal(
+            f"{source.name} promises {source.declared:,} entries in its header, but holds {lines:,}. "
+            "It may have been cut short."
+        )
 
 
 def check_shape(name: str, shape: list[int | None]) -> None:

@@ -38,7 +38,9 @@ class ServingTask(ReadingOptions, GoalTask):
     out = Location(description="a .csv or .parquet file, local or hdfs://...")
     coupled = Locations(description="side data like the fit's, whose new ids are folded in and served too")
     transpose = Switch(description="true or false; default: as in the fit")
-    weighting = None  # always the fit's
+    # The columns and their weights are always the fit's, and every row gets an answer.
+    weighting = keep_columns = drop_rows = drop_columns = None
+    row_entries = row_sum = column_entries = column_sum = None
 
     def write(self, runner: Session, fitted: Fitted, output: Output, check: Callable[[], None]) -> None:
         raise NotImplementedError

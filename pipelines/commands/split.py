@@ -40,7 +40,7 @@ class Split(ReadingOptions, GoalTask):
     test = Real(0.2, description="the share of the entries to test on; default 0.2")
     time = Text(description="for --by time, the column of times; default: one named timestamp, time or date")
     seed = Whole(0, description="default 0")
-    weighting = None  # a fit learns its own, from the training entries
+    weighting = keep_columns = None  # a fit learns its own, from the training entries
 
     def output(self) -> luigi.Target:
         return target(self.place)

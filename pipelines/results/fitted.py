@@ -12,8 +12,8 @@ from matrixops.errors import Refusal
 from matrixops.expressions import Axis, Expr, data, stored
 from matrixops.graph import walk
 from matrixops.ingest import Needs, Reading, ids, ingest, mode_names, weighting_of
-from matrixops.ingest.indexing import Known
 from matrixops.ingest.legends import headings_of, legend_of
+from matrixops.ingest.matching import Known
 from matrixops.ingest.weighting import Weighting
 from matrixops.job import Runner
 from matrixops.matrix import Layout, Matrix
@@ -126,6 +126,8 @@ class Fitted:
         """New data, in the model's dtype and, unless others are given, under its `needs`."""
         layout = Layout(runner.memory, self.model.rank, self.model.dtype)
         needs = needs or self.model.named_needs
+        positions = dict(enumerate(self.matrix.details.get("positions", ())))
+        known = {m: (*given, self.display_names[m], positions.get(m, 0)) for m, given in known.items()}
         new = ingest(runner, source, reading, needs, layout, NEW, known, weighting, self.base)
         if len(new.shape) != len(self.matrix.shape):
             raise Refusal(f"The data has {len(new.shape)} modes, and the model {len(self.matrix.shape)}.")

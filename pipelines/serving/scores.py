@@ -13,7 +13,7 @@ from matrixops.ingest import Reading, locate
 from matrixops.ingest.legends import typed
 from matrixops.ingest.preview import labelled_batches, with_value
 from matrixops.ingest.readers import open_source
-from matrixops.ingest.readers.names import read_names
+from matrixops.ingest.readers.names import Names
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
 from matrixops.runs.checkpoints import BLOCKS
@@ -117,8 +117,8 @@ def _by_id(fitted: Fitted, path: str, given: Reading) -> tuple[str, np.ndarray, 
 def _in_order(path: str, given: Reading, size: int, otherwise: Refusal) -> np.ndarray:
     """Lines that never repeat are not labels."""
     with suppress(Refusal):
-        if (legend := read_names(path, given.encoding, size)).ids is None and legend.names is not None:
-            return legend.names
+        if (legend := Names.read(path, given.encoding).of_size(size).in_order()).ids is None:
+            return legend.labels
     raise otherwise
 
 

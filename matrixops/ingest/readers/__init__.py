@@ -1,21 +1,21 @@
 """One thin reader for each format. Each is imported when needed, and its library with it."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from matrixops.errors import Refusal
 from matrixops.ingest.folders import Ingested, is_ingested
-from matrixops.ingest.legends import Legend
+from matrixops.ingest.legends import Legend, headings_of
 from matrixops.ingest.options import Reading
-from matrixops.ingest.readers import arrays, paths
+from matrixops.ingest.readers import arrays, cells, paths
 from matrixops.ingest.readers.lines import Text
-from matrixops.ingest.readers.names import read_names
+from matrixops.ingest.readers.names import Names
 from matrixops.ingest.source import OpenedInput
-from matrixops.storage.paths import files_at, location
+from matrixops.storage.paths import location
 
 IN_MEMORY = "The data"
 
@@ -47,14 +47,11 @@ def open_source(
         opened = (
             _open_path(path, reading, modes) if (path := path_of(source)) else _open(source, reading, modes)
         )
-        for mode, names in enumerate((reading.row_names, reading.column_names)):
-            if names:
-                read = partial(read_names, names, reading.encoding)
-                if size := opened.shape[1 - mode if opened.turned else mode]:
-                    opened.axes[mode] = read(size)
-                else:
-                    files_at(names).status(names)  # a missing file is better found now than after parsing
-                    opened.unsized[mode] = read
+        for mode, names in _name_files(opened, reading):
+            if size := opened.shape[1 - mode if opened.turned else mode]:
+                opened.axes[mode] = names.legend(opened.axes.get(mode, Legend()), size)[0]
+            else:
+                opened.unsized[mode] = names.legend
     except (FileNotFoundError, NotADirectoryError) as error:
         raise Refusal(f"{error.filename or error} does not exist.") from None
     except (PermissionError, IsADirectoryError) as error:
@@ -62,6 +59,22 @@ def open_source(
     if reading.columns and not {"entries", "table"} & set(opened.setup or ()) and modes is None:
         raise Refusal(f"--columns is for delimited text and Parquet, and {opened.name} is neither.")
     return replace(opened, base=base) if opened.base is None else opened
+
+
+def _name_files(opened: OpenedInput, reading: Reading) -> Iterator[tuple[int, Names]]:
+    """A file of --names is for the mode that stands before it, or else for the one that its header names."""
+    for mode, path in enumerate((reading.row_names, reading.column_names)):
+        if path:
+            yield mode, Names.read(path, reading.encoding)
+    headings = headings_of(opened.modes or [""] * len(opened.shape))
+    modes = {key: mode for mode, name in enumerate(headings) for key in (str(mode + 1), name.casefold())}
+    for given, path in reading.name_files:
+        names = Names.read(path, reading.encoding)
+        if (key := (given or names.lines[0][0]).casefold()) not in modes or (key.isdecimal() and not given):
+            raise Refusal(
+                f"Say which of {', '.join(headings)} {path} is for, as in --names {headings[-1]}={path}"
+            )
+        yield modes[key], names
 
 
 def _open(source: Any, reading: Reading, modes: list[str] | None) -> OpenedInput:
@@ -79,7 +92,7 @@ def _open_path(path: str, reading: Reading, modes: list[str] | None) -> OpenedIn
     if paths.is_folder(path) and is_ingested(path):
         return Ingested.open(path).source()
     if files := paths.tenx_files(path):
-        return _open_tenx(path, files, reading)
+        return cells.open_tenx(path, files, reading)
     files = paths.part_files(path)
     format = paths.format_of(files[0]) if reading.format in ("", "entries", "table") else reading.format
     if format == "text":
@@ -100,13 +113,12 @@ def _open_path(path: str, reading: Reading, modes: list[str] | None) -> OpenedIn
         from matrixops.ingest.readers.columnar import open_parquet
 
         return open_parquet(path, files, reading, modes)
+    if len(files) > 1 and format in ("h5ad", "h5"):
+        return cells.stack(path, [cells.open_hdf5(file, reading) for file in files])
     if len(files) > 1 or paths.compression(files[0]):
         raise Refusal(f"A .{format} input is one uncompressed file, and {path} is not.")
-    from matrixops.ingest.readers.h5ad import open_h5ad
-
-    return {"npy": arrays.open_npy, "npz": arrays.open_npz, "mat": arrays.open_mat, "h5ad": open_h5ad}[
-        format
-    ](files[0], reading)
+    readers = {"npy": arrays.open_npy, "npz": arrays.open_npz, "mat": arrays.open_mat}
+    return readers.get(format, cells.open_hdf5)(files[0], reading)
 
 
 def _by_contents(path: str) -> str:
@@ -116,15 +128,3 @@ def _by_contents(path: str) -> str:
     if top.startswith(b"PAR1\x15"):
         return "parquet"
     return "mtx" if b"%%matrixmarket" in top.lower() else "text"
-
-
-def _open_tenx(path: str, files: list[str], reading: Reading) -> OpenedInput:
-    from matrixops.ingest.readers.coordinates import open_coordinates
-
-    source = open_coordinates(path, files[:1], replace(reading, transpose=False), "mtx")
-    source.axes = {
-        mode: read_names(file, reading.encoding, source.shape[mode]) for mode, file in enumerate(files[1:])
-    }
-    source.samples_in_columns, source.modes = True, ["gene", "cell"]
-    source.notes.append(f"{path} is a 10x folder, so its cells become the rows, with or without --transpose.")
-    return source

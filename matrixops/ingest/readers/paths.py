@@ -6,7 +6,7 @@ from matrixops.errors import Refusal
 from matrixops.storage.paths import files_at
 
 COMPRESSIONS = ("gz", "bz2", "xz", "zst")
-FORMATS = {"mm": "mtx", "pq": "parquet"} | {
+FORMATS = {"mm": "mtx", "pq": "parquet", "h5": "h5ad", "hdf5": "h5ad"} | {
     name: name for name in ("mtx", "tns", "npy", "npz", "mat", "parquet", "h5ad")
 }
 
@@ -19,9 +19,14 @@ def compression(path: str) -> str:
     return extension(path) if extension(path) in COMPRESSIONS else ""
 
 
+def plain_extension(path: str) -> str:
+    """That before any compression's."""
+    return extension(posixpath.splitext(path)[0] if compression(path) else path)
+
+
 def format_of(path: str) -> str:
     """By the extension; "text" for any that names no other format."""
-    return FORMATS.get(extension(posixpath.splitext(path)[0] if compression(path) else path), "text")
+    return FORMATS.get(plain_extension(path), "text")
 
 
 def is_folder(path: str) -> bool:

@@ -200,7 +200,7 @@ def test_names_must_fit_and_ids_must_not_repeat(load, write):
     assert (loaded.ids(0), loaded.names(0)) == ([0, 1, 2], list("aab"))
     with pytest.raises(Refusal, match="4 names where 3"):
         load(X, row_names=write("names", "a\nb\nc\nd\n"))
-    with pytest.raises(Refusal, match="ids of their own"):
+    with pytest.raises(Refusal, match="ids of its own"):
         load(write("x.csv", "q,x,1\np,x,1\n"), row_names=write("names", "a\nb\n"))
 
 

@@ -129,7 +129,7 @@ def test_a_bad_value_is_refused_by_its_cell(load, form, value, shown):
         (np.ones((2, 2, 2)), {"transpose": True}, "for matrices"),
         (COUNTS, {"weighting": "tfidf", "absent": "missing"}, "they are missing"),
         (-COUNTS, {"weighting": "lognorm"}, "lognorm takes no negative"),
-        (COUNTS, {"weighting": "bm25"}, "tfidf or lognorm"),
+        (COUNTS, {"weighting": "bm25"}, "lognorm or variance"),
         (COUNTS, {"columns": "a,b,c"}, "--columns is for"),
         ("/no/such.csv", {}, "does not exist"),
     ],
