@@ -28,6 +28,9 @@ SUITES = {
     "matrix-sweeps": "sweeps:matrices",
     "tensor-sweeps": "sweeps:tensors",
     "averaging": "averaging:averaging",
+    "resident-iterations": "resident:iterations",
+    "resident-commands": "resident:commands",
+    "rounds": "resident:rounds",
     "table-3": "hadoop:table_3",
     "hadoop-models": "hadoop:models",
     "reducers": "hadoop:reducers",
@@ -83,7 +86,8 @@ def main() -> None:
     os.environ["PYTHONPATH"] = str(ROOT)
 
     for suite in arguments.suites or SUITES:
-        if SUITES[suite].startswith("hadoop:") and "HADOOP_CONF_DIR" not in os.environ:
+        needs_cluster = suite.startswith("resident") or SUITES[suite].startswith("hadoop:")
+        if needs_cluster and "HADOOP_CONF_DIR" not in os.environ:
             again = [sys.executable, "-m", "benchmarks", suite, f"--size={arguments.size}"]
             subprocess.run(
                 [ROOT / "scripts" / "with-hadoop", *again, *["--docs"] * arguments.docs], check=True

@@ -93,7 +93,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Run:
 
 
 def luigi(
-    task: str, out: Path, env: dict[str, str] | None = None, resumes: bool = False, **options: Any
+    task: str, out: Any, env: dict[str, str] | None = None, resumes: bool = False, **options: Any
 ) -> Run:
     """The command that users type."""
     if not resumes:

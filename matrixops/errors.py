@@ -33,6 +33,10 @@ class NoValueColumn(UnchosenColumns):
     """An input has just two columns."""
 
 
+class WorkLost(Failure):
+    """An engine lost blocks that it held. The work can go on from its last checkpoint."""
+
+
 class DamagedBlock(Failure):
     """A stored block is missing, cut short or fails its checksum."""
 

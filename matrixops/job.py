@@ -8,6 +8,7 @@
         context.write("G", key, block)
 
 Records arrive in order of map index, then of emission, on every engine. That fixes the order of sums.
+Where a job has a combiner, an engine may first add the records in a tree that depends on the maps alone.
 """
 
 import pkgutil
@@ -39,6 +40,7 @@ class Job:
     arguments: Any = None
     peak: int = 0  # projected bytes for one map or reduce call
     on_driver: bool = False  # it reads the driver's own files, so the local engine runs it
+    combiner: str | None = None  # adds two records; each map must then send one record to each key
 
     @property
     def work(self) -> str:

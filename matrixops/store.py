@@ -15,16 +15,7 @@ from matrixops.storage.blocks import Block
 from matrixops.storage.files import STAGING, Files
 from matrixops.storage.local import temporary_folder
 from matrixops.storage.paths import files_at
-from matrixops.storage.stores import MAPPED_BLOCKS, Store, Write
-
-
-def block_file(name: str, index: int) -> str:
-    return f"{name}-{index:05d}.block"
-
-
-def write_block(folder: str, name: str, index: int, block: Block) -> None:
-    with files_at(folder).create(f"{folder}/{block_file(name, index)}") as file:
-        blocks.dump(block, file.write)
+from matrixops.storage.stores import MAPPED_BLOCKS, Store, Write, block_file, write_block
 
 
 class FileStore(Store):

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import wraps
+from importlib.util import find_spec
 from typing import Any
 
 import luigi
@@ -15,7 +16,7 @@ from matrixops.storage.paths import check_location, files_at
 from matrixops.store import FileStore
 from tasks.display import Display, display_for
 from tasks.engines.local import DEFAULT_MEMORY, LocalEngine
-from tasks.engines.session import Engine, Session
+from tasks.engines.session import Engine, Monitor, Session
 from tasks.jobs import JobTask, TaskSession
 from tasks.luigi_internals import console
 from tasks.parameters import Location, Text, Whole
@@ -23,6 +24,22 @@ from tasks.parameters import Location, Text, Whole
 log = logging.getLogger("factorflow")
 
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
+_engine: ContextVar[Engine | None] = ContextVar("engine", default=None)
+
+
+@contextmanager
+def _session(engine: Engine, store: FileStore, display: Display) -> Iterator[Session]:
+    token, workers = _engine.set(engine), console.core().workers if engine.forks else 1
+    try:
+        with engine.session(store) as opened:
+            yield TaskSession(store, opened.local, opened.cluster, workers=workers, display=display)
+    finally:
+        _engine.reset(token)
+
+
+def require_dask(use: str) -> None:
+    if not (find_spec("distributed") and find_spec("cryptography")):
+        raise Refusal(f"{use} needs Dask. Install it: pip install 'factorflow[dask]'")
 
 
 def displayed(run: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -51,7 +68,7 @@ class CommandTask(luigi.Task):
     out = Location(description="where the output goes: a local path or hdfs://...")
     memory = Text(DEFAULT_MEMORY, significant=False, description="the budget for each process, such as 1GB")
     threads = Whole(significant=False, description="default: the usable cores")
-    engine = Text(significant=False, description="local or hadoop; default: hadoop for an hdfs:// --out")
+    engine = Text(significant=False, description="local, dask, or hadoop, the default for an hdfs:// --out")
 
     is_base = True
 
@@ -76,29 +93,37 @@ class CommandTask(luigi.Task):
     def default_engine(self) -> str:
         return "hadoop" if files_at(self.place).reaches_cluster else "local"
 
-    @contextmanager
-    def session(self, store: FileStore) -> Iterator[Session]:
-        """The engine's session, with each job as a Luigi task."""
-        with self._engine().session(store) as opened:
-            # The local engine already uses every core, and each fork would load the kernels again.
-            workers = console.core().workers if opened.cluster else 1
-            display = _display.get() or Display(self)
-            yield TaskSession(store, opened.local, opened.cluster, workers=workers, display=display)
+    @property
+    def is_stepwise(self) -> bool:
+        return getattr(self, "plan", None) == "stepwise"
 
-    def _engine(self) -> Engine:
-        local, name = (
-            LocalEngine.within(self.threads, parse_size(self.memory)),
-            self.engine or self.default_engine(),
-        )
-        if name == "local":
+    def session(self, store: FileStore) -> AbstractContextManager[Session]:
+        """Each job is a Luigi task. A task that another one runs shares its engine, and so its workers."""
+        display = _display.get() or Display(self)
+        return _session(_engine.get() or self._new_engine(display), store, display)
+
+    def _new_engine(self, monitor: Monitor) -> Engine:
+        local = LocalEngine.within(self.threads, parse_size(self.memory))
+        if (name := self.engine or self.default_engine()) == "local":
             return local
+        if name == "dask":
+            require_dask("--engine dask")
+            from tasks.engines.dask.engine import DaskEngine
+
+            return DaskEngine(local, monitor)
         if name != "hadoop":
-            raise Refusal(f"--engine is local or hadoop, not {name}.")
+            raise Refusal(f"--engine is local, hadoop or dask, not {name}.")
         if not files_at(self.place).reaches_cluster:
             raise Refusal("--engine hadoop needs an hdfs:// --out, where the cluster can reach the blocks.")
         from tasks.engines.hadoop.engine import HadoopEngine
 
-        return HadoopEngine.configured(local)
+        hadoop = HadoopEngine.configured(local)
+        if self.is_stepwise or not hadoop.settings.resident:
+            return hadoop
+        require_dask("Keeping workers on Hadoop")
+        from tasks.engines.hadoop.resident import ResidentEngine
+
+        return ResidentEngine(hadoop, monitor)
 
     def show(self, message: str, fraction: float) -> None:
         """Tell Luigi's web UI how far the task is."""

@@ -16,6 +16,7 @@ from luigi.task_status import DONE, FAILED, PENDING, RUNNING
 
 from matrixops.job import Job
 from matrixops.store import FileStore
+from tasks.engines.session import Monitor
 from tasks.luigi_internals.luigid import Node, WebUI, web_ui_of
 
 REFRESH_SECONDS = 0.5
@@ -27,11 +28,11 @@ def _name(job: Job) -> str:
     return f"factorflow.{job.kind}: {label}" if len(label) <= LONGEST_LABEL else f"factorflow.{job.kind}"
 
 
-class Display:
+class Display(Monitor):
     """The state of a task and its jobs. This base class sends it nowhere."""
 
     def __init__(self, task: luigi.Task) -> None:
-        self.task = task
+        self.task, self._workers = task, ""
         self.name = f"factorflow-{uuid.uuid4().hex[:8]}"
         self.own_deps: tuple[str, ...] = ()
         self.root = Node(task.task_id, task.task_family, task.to_str_params(), RUNNING)
@@ -40,7 +41,13 @@ class Display:
         self._keys: dict[str, object] = {}  # the reverse
 
     def show(self, message: str, fraction: float | None) -> None:
-        self.root = replace(self.root, message=message, fraction=fraction)
+        self.root = replace(self.root, message=message + self._workers, fraction=fraction)
+
+    def link(self, url: str) -> None:
+        self.root = replace(self.root, link=url)
+
+    def workers(self, count: int) -> None:
+        self._workers = f", on {count} worker{'s' * (count > 1)}"
 
     def plan(self, jobs: Sequence[Job], store: FileStore, done: set[str]) -> None:
         """Put these jobs below the task, in the place of those before."""

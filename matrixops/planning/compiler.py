@@ -78,7 +78,10 @@ class Compiler:
         if not mapping.sums:
             return job
         return replace(
-            job, reducer=reference(evaluation.reducer), keys=reducing.axis.blocks if reducing.axis else 1
+            job,
+            combiner=reference(evaluation.combine),
+            reducer=reference(evaluation.reducer),
+            keys=reducing.axis.blocks if reducing.axis else 1,
         )
 
     def _transposition(self, node: Expr) -> Job:

@@ -45,6 +45,25 @@ def reducer(context: Context, key: int, records: Iterable[Block]) -> None:
             _write(context, name, key, share)
 
 
+def combine(first: Block, second: Block) -> Block:
+    """The sum of two records. Either may hold only some rows of a matrix, with their numbers."""
+    record = {}
+    for name in (name for name in first if not name.endswith(" rows")):
+        rows = f"{name} rows"
+        whole, part = sorted((first, second), key=lambda each: rows in each)
+        if rows not in part:
+            record[name] = whole[name] + part[name]
+        elif rows not in whole:
+            record[name] = whole[name].copy()
+            record[name][part[rows]] += part[name]
+        else:
+            record[rows] = np.union1d(whole[rows], part[rows])
+            record[name] = np.zeros((len(record[rows]), whole[name].shape[1]), whole[name].dtype)
+            for each in whole, part:
+                record[name][np.searchsorted(record[rows], each[rows])] += each[name]
+    return record
+
+
 def spill(context: Context, index: int) -> None:
     """The product of MM-2, which stores what a mapper would send."""
     keys = len(context.arguments["reduce"]["cuts"]) - 1

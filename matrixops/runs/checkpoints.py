@@ -7,7 +7,7 @@ from typing import Any
 from matrixops.errors import DamagedBlock
 from matrixops.runs.state import State
 from matrixops.storage import blocks
-from matrixops.storage.stores import Store, Stored
+from matrixops.storage.stores import Store, Stored, write_block
 from matrixops.store import FileStore
 
 log = logging.getLogger("factorflow")
@@ -67,19 +67,21 @@ class Checkpoints:
         """Publish a checkpoint, with a copy of what `source` holds only in memory."""
         folder = checkpoint(state.step, self.root)
         if not self.store.has(folder):
-            with self.store.publish(folder) as write:
+            held = {
+                name: at for name, at in (state.factors | state.carried).items() if source.holds(at.folder)
+            }
 
-                def keep(name: str, stored: Stored) -> Stored:
-                    if not source.holds(stored.folder):
-                        return stored
-                    for index in range(stored.blocks):
-                        write(name, index, source.read(stored.folder, stored.name, index))
-                    return Stored(folder, name, stored.blocks)
+            def moved(values: dict[str, Stored]) -> dict[str, Stored]:
+                return {
+                    name: Stored(folder, name, at.blocks) if name in held else at
+                    for name, at in values.items()
+                }
 
-                factors = {name: keep(name, stored) for name, stored in state.factors.items()}
-                carried = {name: keep(name, stored) for name, stored in state.carried.items()}
-                saved = replace(state, factors=factors, carried=carried)
-                write("state", 0, blocks.from_json({"state": saved.to_json(), "costs": costs}))
+            saved = replace(state, factors=moved(state.factors), carried=moved(state.carried))
+            with self.store.staging() as staged:
+                source.write_out(held, staged)
+                write_block(staged, "state", 0, blocks.from_json({"state": saved.to_json(), "costs": costs}))
+                self.store.commit(staged, folder)
             self._needs[state.step] = {folder, *saved.folders}
         self.secure(state.step)
 

@@ -61,6 +61,9 @@ class ScratchStore(Store):
     def read(self, folder: str, name: str, index: int = 0) -> Block:
         if self.parent and not self.holds(folder):
             return self.parent.read(folder, name, index)
+        return self._read_held(folder, name, index)
+
+    def _read_held(self, folder: str, name: str, index: int) -> Block:
         held = self._folders[folder][name, index]
         block = self._cached(self._maps.get(held) or Mapped(held)) if isinstance(held, str) else held
         return {key: arrays.frozen(array) for key, array in block.items()}
@@ -68,6 +71,9 @@ class ScratchStore(Store):
     def take(self, folder: str, name: str, index: int = 0) -> Block:
         if self.parent and not self.holds(folder):
             return {key: arrays.copy(array) for key, array in self.parent.read(folder, name, index).items()}
+        return self._take_held(folder, name, index)
+
+    def _take_held(self, folder: str, name: str, index: int) -> Block:
         held = self._folders[folder].pop((name, index))
         if isinstance(held, str):
             return self._maps.pop(held, None) or Mapped(held)
@@ -75,7 +81,7 @@ class ScratchStore(Store):
         return {key: array if array.flags.writeable else arrays.copy(array) for key, array in held.items()}
 
     def discard(self, folder: str, name: str, index: int) -> None:
-        if self.holds(folder):
+        if self.contains(folder, name, index):
             self._release(self._folders[folder].pop((name, index)))
 
     @contextmanager
@@ -83,6 +89,15 @@ class ScratchStore(Store):
         staged: dict[tuple[str, int], Block | str] = {}
         yield lambda name, index, block: staged.__setitem__((name, index), self._keep(block))
         self._folders[folder] = staged
+
+    def contains(self, folder: str, name: str, index: int) -> bool:
+        return (name, index) in self._folders.get(folder, ())
+
+    def put(self, folder: str, name: str, index: int, block: Block) -> None:
+        """Add one block, for a store that holds only a part of each folder. The first of two stays."""
+        held = self._keep(block)
+        if self._folders.setdefault(folder, {}).setdefault((name, index), held) is not held:
+            self._release(held)
 
     def remove(self, folder: str) -> None:
         for name in [name for name in self._folders if f"{name}/".startswith(f"{folder}/")]:

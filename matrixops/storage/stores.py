@@ -3,18 +3,29 @@
 A folder is published whole or not at all, so one that exists is complete.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
 
+from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
+from matrixops.storage.paths import files_at
 
 Write = Callable[[str, int, Block], None]
 
 MAPPED_BLOCKS = 128  # each map holds a file descriptor
+
+
+def block_file(name: str, index: int) -> str:
+    return f"{name}-{index:05d}.block"
+
+
+def write_block(folder: str, name: str, index: int, block: Block) -> None:
+    with files_at(folder).create(f"{folder}/{block_file(name, index)}") as file:
+        blocks.dump(block, file.write)
 
 
 class Store(Protocol):
@@ -39,6 +50,12 @@ class Store(Protocol):
     def holds(self, folder: str) -> bool:
         """Whether the folder ends with this store, so that a checkpoint must copy it."""
         return False
+
+    def write_out(self, values: Mapping[str, "Stored"], path: str) -> None:
+        """Write the blocks of these matrices as files, under new names, in the folder at `path`."""
+        for name, stored in values.items():
+            for index in range(stored.blocks):
+                write_block(path, name, index, self.read(*stored.address, index))
 
     def discard(self, folder: str, name: str, index: int) -> None:
         """Nothing will read this block again, so a store that holds it may free it."""

@@ -1,11 +1,13 @@
 """The one way in which work reaches a folder: claim it, check it, repair it, and do what is missing."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from matrixops.errors import DamagedBlock, Refusal
+from matrixops.errors import DamagedBlock, Failure, Refusal, WorkLost
+from matrixops.runs.checkpoints import Checkpoints
 from matrixops.runs.folder import LOCK, Workspace
 from matrixops.runs.identity import Identity
 from matrixops.storage.files import STAGING
@@ -13,6 +15,8 @@ from matrixops.store import FileStore
 from tasks.engines.session import Session
 
 log = logging.getLogger("factorflow")
+
+MOST_LOSSES = 10
 
 
 class Goal(Protocol):
@@ -38,24 +42,26 @@ def drive(goal: Goal, open_session: Callable[[FileStore], AbstractContextManager
 
     if not place.holds(identity):
         place.admit(identity)
-    with open_session(place.store) as session:
-        place.files.mkdir(place.path)
-        with place.files.lock(place.store.path(LOCK), on_wait):
-            identity = goal.identity() if waits else identity  # the inputs may have changed meanwhile
-            for name in place.store.names(STAGING):  # the folder stays, as a sign that work has not ended
-                place.files.remove(place.store.path(f"{STAGING}/{name}"))
-            memory = place.begin(identity, session.memory)
-            try:
-                place.conclude(_reach(goal, place, session, identity, memory))
-            except Refusal:
-                place.abandon()
-                raise
-            place.files.remove(place.store.path(STAGING))
+    opening = open_session(place.store)  # which checks the engine's settings, and starts nothing
+    place.files.mkdir(place.path)
+    with place.files.lock(place.store.path(LOCK), on_wait):
+        identity = goal.identity() if waits else identity  # the inputs may have changed meanwhile
+        for name in place.store.names(STAGING):  # the folder stays, as a sign that work has not ended
+            place.files.remove(place.store.path(f"{STAGING}/{name}"))
+        try:
+            with opening as session:
+                has_worked = _reach(goal, place, session, identity, place.begin(identity, session.memory))
+        except Refusal:
+            place.abandon()
+            raise
+        place.conclude(has_worked)
+        place.files.remove(place.store.path(STAGING))
 
 
 def _reach(goal: Goal, place: Workspace, session: Session, identity: Identity, memory: int) -> bool:
     """Whether there was work to do. Each damaged block gets one chance to be made again."""
     seen: set[str] = set()
+    losses: Counter[int] = Counter()  # by the newest checkpoint, since only those without progress count
     while True:
         try:
             if goal.is_done(place.store):
@@ -68,3 +74,10 @@ def _reach(goal: Goal, place: Workspace, session: Session, identity: Identity, m
             seen.add(damage.path)
             place.forget(damage, identity)
             log.warning("%s Recomputing it.", damage)
+        except WorkLost as loss:
+            losses[step := max(Checkpoints(place.store).steps(), default=-1)] += 1
+            if losses[step] >= MOST_LOSSES:
+                raise Failure(
+                    f"{loss} That makes {MOST_LOSSES} losses with no progress between them."
+                ) from None
+            log.warning("%s Going on from what was saved.", loss)

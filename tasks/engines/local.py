@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,11 +15,10 @@ from threadpoolctl import ThreadpoolController
 from matrixops.budget import Budget
 from matrixops.errors import Refusal
 from matrixops.job import Context, Job, resolve
-from matrixops.storage import blocks
-from matrixops.storage.blocks import Block
 from matrixops.storage.scratch import ScratchStore, make_room
 from matrixops.storage.stores import Store
 from tasks.engines.session import Monitor, Session
+from tasks.engines.shuffle import Share, Shuffle
 
 DEFAULT_MEMORY = "2GB"  # a constant, because a run's blocks depend on it
 
@@ -28,6 +27,8 @@ DEFAULT_MEMORY = "2GB"  # a constant, because a run's blocks depend on it
 class LocalEngine:
     threads: int
     memory: int
+
+    forks = False
 
     @classmethod
     def within(cls, threads: int | None, memory: int) -> "LocalEngine":
@@ -48,44 +49,35 @@ class LocalEngine:
         return ScratchStore(self.budget.resident, store)
 
     def run(self, job: Job, store: Store, monitor: Monitor) -> int:
-        make_room(store, self.budget, job.peak, job.work)
-        with one_blas_thread(), store.publish(job.folder) as write:
+        with self.shuffle_for(job, store) as shuffle, store.publish(job.folder) as write:
             context = Context(job, store, write)
-            if not job.reducer:
-                self._each(job, job.maps, lambda index: resolve(job.mapper)(context, index))
-                return 0
-            running = job.peak * self._width(job, max(job.maps, job.keys))
-            with ScratchStore(self.budget.shuffle(running), store) as shuffle:
-                return self._map_reduce(context, resolve(job.mapper), resolve(job.reducer), shuffle)
+            self.map(context, range(job.maps), shuffle)
+            self.reduce(context, range(job.keys), shuffle.shares)
+            return sum(shuffle.sizes)
 
-    def _map_reduce(self, context: Context, mapper: Any, reducer: Any, shuffle: ScratchStore) -> int:
-        job = context.job
-        sent: list[list[tuple[int, int]]] = [[] for _ in range(job.keys)]
-        sizes = [0] * job.maps
+    def shuffle_for(self, job: Job, store: Store) -> Shuffle:
+        """Refuses a job that the budget has no room for."""
+        make_room(store, self.budget, job.peak, job.work)
+        return Shuffle(self.budget.shuffle(job.peak * self._width(job, max(job.maps, job.keys))), store)
 
+    def map(self, context: Context, indices: range, shuffle: Shuffle) -> None:
         def map_one(index: int) -> None:
-            with shuffle.publish(str(index)) as send:
-                for number, (key, record) in enumerate(mapper(context, index)):
-                    send("record", number, record)
-                    sent[key].append((index, number))
-                    sizes[index] += blocks.size(record)
+            for number, (key, record) in enumerate(resolve(context.job.mapper)(context, index) or ()):
+                shuffle.send(key, Share(index, 1, record), number)
 
-        def records(key: int) -> Iterator[Block]:
-            for index, number in sorted(sent[key]):
-                yield shuffle.read(str(index), "record", number)
-                shuffle.discard(str(index), "record", number)
+        self._each(context.job, indices, map_one)
 
-        self._each(job, job.maps, map_one)
-        self._each(job, job.keys, lambda key: reducer(context, key, records(key)))
-        return sum(sizes)
+    def reduce(self, context: Context, keys: range, shares: Callable[[int], Iterable[Share]]) -> None:
+        if context.job.reducer:
+            reducer = resolve(context.job.reducer)
+            self._each(context.job, keys, lambda key: reducer(context, key, (s.record for s in shares(key))))
 
     def _width(self, job: Job, count: int) -> int:
         return min(self.threads, count, self.budget.threads(job.peak))
 
-    def _each(self, job: Job, count: int, call: Callable[[int], None]) -> None:
+    def _each(self, job: Job, indices: range, call: Callable[[int], None]) -> None:
         """Call for every index, on as many threads as the budget has room for."""
-        width = self._width(job, count)
-        waiting = list(reversed(range(count)))
+        width, waiting = self._width(job, len(indices)), list(reversed(indices))
         errors: dict[int, BaseException] = {}
 
         def work() -> None:
@@ -100,12 +92,13 @@ class LocalEngine:
                     errors[index] = error
                     waiting.clear()
 
-        helpers = [_pool(os.getpid(), self.threads).submit(work) for _ in range(width - 1)]
-        try:
-            work()
-        finally:
-            waiting.clear()
-            wait([helper for helper in helpers if not helper.cancel()])
+        with one_blas_thread():
+            helpers = [_pool(os.getpid(), self.threads).submit(work) for _ in range(width - 1)]
+            try:
+                work()
+            finally:
+                waiting.clear()
+                wait([helper for helper in helpers if not helper.cancel()])
         if errors:
             raise errors[min(errors)]  # the first in order, whichever thread was faster
 

@@ -13,7 +13,7 @@ Costs = dict[str, dict[str, float]]
 
 
 class Monitor:
-    """Hears how a running job is doing. This one tells nobody."""
+    """Hears how a running job, or an engine, is doing. This one tells nobody."""
 
     def progress(self, fraction: float) -> None:
         pass
@@ -21,8 +21,15 @@ class Monitor:
     def link(self, url: str) -> None:
         pass
 
+    def workers(self, count: int) -> None:
+        pass
+
 
 class Engine(Protocol):
+    @property
+    def forks(self) -> bool:
+        """Whether Luigi's --workers should run its jobs side by side, each from a process of its own."""
+
     @property
     def memory(self) -> int: ...
 

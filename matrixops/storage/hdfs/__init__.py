@@ -87,8 +87,17 @@ class HdfsFiles:
         finish = partial(self._close_later, path) if f"/{STAGING}/" in path else lambda close: close()
         return io.BufferedWriter(Writer(self._native(), path, finish), PIECE_BYTES // 4)
 
+    def keep_secret(self, folder: str, name: str, content: bytes) -> None:
+        """Make a folder that only its owner may enter, with this file in it."""
+        self.mkdir(folder)
+        self._native().set_permission(site.plain(folder), 0o700)
+        with self.create(f"{folder}/{name}") as file:
+            file.write(content)
+        self._native().set_permission(site.plain(f"{folder}/{name}"), 0o600)
+
     def sync(self, path: str) -> None:
         """A closed file is on its replicas, and the NameNode logs a change before it answers."""
+        self.settle(path)
 
     def sync_all(self, root: str, folders: list[str]) -> None:
         pass

@@ -4,8 +4,8 @@ import json
 import logging
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -17,6 +17,7 @@ from matrixops.storage.hdfs import connect, site
 from matrixops.storage.paths import files_at
 from matrixops.storage.stores import Store
 from matrixops.store import FileStore
+from tasks.engines import code
 from tasks.engines.hadoop import shipping
 from tasks.engines.hadoop.application import Application, kill
 from tasks.engines.hadoop.reports import Reports
@@ -47,6 +48,8 @@ class HadoopEngine:
     local: LocalEngine
     driver: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # shared by the forks of --workers
 
+    forks = True
+
     @classmethod
     def configured(cls, local: LocalEngine) -> Self:
         return cls(Settings.read(), local)
@@ -57,24 +60,29 @@ class HadoopEngine:
 
     @contextmanager
     def session(self, store: Store) -> Iterator[Session]:
-        with one_blas_thread():
+        with one_blas_thread(), ExitStack() as closing:
+            closing.callback(self.tidy, store)
             yield Session(store, self.local, self)
+
+    def tidy(self, store: Store) -> None:
+        assert isinstance(store, FileStore)
+        if not store.names(RUNNING):
+            store.files.remove(store.path(RUNNING))
 
     def resident(self, store: Store) -> AbstractContextManager[Store]:
         return nullcontext(store)
 
     def run(self, job: Job, store: Store, monitor: Monitor) -> int:
         assert isinstance(store, FileStore)
-        self._kill_orphans(store)
-        spread = Spread.of(job, _input_bytes(job, store), self.memory, self.settings)
+        spread = Spread.of(job, input_bytes(job, store), self.memory, self.settings)
         for _ in range(self.settings.attempts - 1):
             try:
-                return self._attempt(job, store, spread, monitor)
+                return self.submit(job, store, spread, monitor)
             except Transient as error:
                 log.warning("%s\nTrying it again.", error)
                 if isinstance(error, OutOfMemory):
                     spread = replace(spread, python_mb=2 * spread.python_mb)
-        return self._attempt(job, store, spread, monitor)
+        return self.submit(job, store, spread, monitor)
 
     def _kill_orphans(self, store: FileStore) -> None:
         """Kill the applications of an earlier driver whose machine went down before it could."""
@@ -85,7 +93,16 @@ class HadoopEngine:
                 kill(self.settings.command, application)
                 connect(store.root).remove(store.path(f"{RUNNING}/{entry}"))
 
-    def _attempt(self, job: Job, store: FileStore, spread: Spread, monitor: Monitor) -> int:
+    def submit(
+        self,
+        job: Job,
+        store: FileStore,
+        spread: Spread,
+        monitor: Monitor,
+        watch: Callable[[], None] = lambda: None,
+    ) -> int:
+        """Run the job once. `watch` is called as it runs, and stops it by raising."""
+        self._kill_orphans(store)
         files = connect(store.root)
         application = Application(self.settings.command, monitor, bool(job.reducer))
 
@@ -97,6 +114,7 @@ class HadoopEngine:
             log.info("Running %s (%s) as %s.", job.kind, job.label, application.id)
 
         def check() -> None:
+            watch()
             if verdict := reports.verdict():
                 raise verdict
 
@@ -119,7 +137,7 @@ class HadoopEngine:
 
     def _order(self, job: Job, store: FileStore, spread: Spread, output: str, reports: Reports) -> object:
         return {
-            "job": vars(job),
+            "job": json.loads(code.as_shipped(job)),
             "root": store.root,
             "output": output,
             "reports": reports.folder,
@@ -130,8 +148,8 @@ class HadoopEngine:
     def _arguments(self, job: Job, spread: Spread, order: Path, output: str) -> list[str]:
         settings = self.settings
         folder = settings.code_folder or f"hdfs://{site.service(output)}/user/{site.user()}/.factorflow"
-        archives = {OUR_CODE: shipping.ship(folder, "code.tar", shipping.our_code())}
-        if theirs := shipping.user_code(job):
+        archives = {OUR_CODE: shipping.ship(folder, "code.tar", code.our_code())}
+        if theirs := code.user_code(job):
             archives[USER_CODE] = shipping.ship(folder, "user-code.tar", theirs)
         if settings.environment:
             archives[ENVIRONMENT] = shipping.ship_environment(folder, settings.environment)
@@ -158,7 +176,7 @@ def _in_full(url: str) -> str:
     return f"hdfs://{site.service(url)}{site.plain(url)}"
 
 
-def _input_bytes(job: Job, store: FileStore) -> int:
+def input_bytes(job: Job, store: FileStore) -> int:
     total = 0
     for folder in map(store.path, set(job.inputs.values())):
         if not files_at(folder).reaches_cluster:

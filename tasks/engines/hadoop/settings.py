@@ -34,6 +34,11 @@ class Settings:
     maps: int | None
     reducers: int | None
     attempts: int
+    resident: bool
+    workers: int | None
+    worker_threads: int | None
+    driver_host: str | None
+    driver_port: int | None
     properties: dict[str, str]
 
     @classmethod
@@ -53,12 +58,23 @@ class Settings:
             maps=_count("maps"),
             reducers=_count("reducers"),
             attempts=_count("attempts") or 3,
+            resident=_switch("resident", True),
+            workers=_count("workers"),
+            worker_threads=_count("worker_threads"),
+            driver_host=_text("driver_host"),
+            driver_port=_count("driver_port"),
             properties=_properties(_text("properties") or ""),
         )
 
 
 def _text(name: str) -> str | None:
     return luigi.configuration.get_config().get("hadoop", name, "").strip() or None
+
+
+def _switch(name: str, default: bool) -> bool:
+    if (text := (_text(name) or str(default)).lower()) not in ("true", "false"):
+        raise Refusal(f"[hadoop] {name} takes true or false, not {text!r}.")
+    return text == "true"
 
 
 def _count(name: str) -> int | None:

@@ -1,6 +1,5 @@
 """One Hadoop Streaming task: a range of map indices, or a share of the keys. It never imports Luigi."""
 
-import importlib
 import json
 import os
 import sys
@@ -13,7 +12,8 @@ from typing import Any, BinaryIO
 from matrixops.errors import Failure
 from matrixops.job import Context, Job, resolve
 from matrixops.storage.hdfs import connect, site
-from matrixops.store import FileStore, write_block
+from matrixops.storage.stores import write_block
+from matrixops.store import FileStore
 from tasks.engines.hadoop import shuffle
 from tasks.engines.hadoop.reports import Reports
 from tasks.engines.local import one_blas_thread
@@ -23,7 +23,6 @@ HEARTBEAT_SECONDS = 2
 # Names in a container's working folder.
 ORDER = "order.json"
 USER_CODE = "user-code"
-USER_SCRIPT = "factorflow_user_script"  # the driver's __main__
 
 
 def main(phase: str) -> int:
@@ -65,7 +64,7 @@ def _show_life() -> None:
 
 
 def _work(phase: str, order: dict[str, Any], shuffled: BinaryIO) -> None:
-    _import_user_code()
+    sys.path.insert(1, os.path.realpath(USER_CODE))
     # This attempt's own folder. Hadoop keeps that of one attempt for each task.
     folder = (
         order["output"] + "/_temporary/" + _property("mapreduce.task.output.dir").split("/_temporary/", 1)[1]
@@ -77,12 +76,6 @@ def _work(phase: str, order: dict[str, Any], shuffled: BinaryIO) -> None:
         else:
             _reduce(context, order["reducers"])
     connect(folder).settle(folder)
-
-
-def _import_user_code() -> None:
-    sys.path.insert(1, os.path.realpath(USER_CODE))
-    if os.path.exists(f"{USER_CODE}/{USER_SCRIPT}.py"):
-        sys.modules["__main__"] = importlib.import_module(USER_SCRIPT)
 
 
 def _map(context: Context, reducers: int, shuffled: BinaryIO) -> None:

@@ -52,17 +52,22 @@ def yarn():
     return Yarn()
 
 
-@pytest.fixture
-def settings(tmp_path):
-    """Sets [hadoop] options, for this process and for commands run in the test's folder."""
+@pytest.fixture(autouse=True)
+def settings(request, tmp_path):
+    """Sets [hadoop] options, for this process and for commands run in the test's folder.
+
+    Unless its module says RESIDENT, a test is of the engine that runs a Hadoop job for each round.
+    """
     config = luigi.configuration.get_config()
 
     def choose(**options):
+        options = ({} if hasattr(request.module, "RESIDENT") else {"resident": "false"}) | options
         for name, value in options.items():
             config.set("hadoop", name, str(value))
         lines = [f"{name} = {value}".replace("\n", "\n  ") for name, value in options.items()]
         (tmp_path / "luigi.cfg").write_text("\n".join(["[hadoop]", *lines]))
 
+    choose()
     yield choose
     config.remove_section("hadoop")
 

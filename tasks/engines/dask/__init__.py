@@ -1,0 +1,1 @@
+"""The Dask engine. Workers import this, so it imports nothing."""
