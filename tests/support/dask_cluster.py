@@ -10,8 +10,8 @@ LOOPBACK = {"host": "127.0.0.1"} | dict.fromkeys(
 
 
 @contextmanager
-def cluster(workers, folder):
-    options = {"threads_per_worker": 1, "local_directory": folder, "memory_limit": 0} | LOOPBACK
+def cluster(workers, folder, **more):
+    options = {"threads_per_worker": 1, "local_directory": folder, "memory_limit": 0} | LOOPBACK | more
     with (
         LocalCluster(n_workers=workers, **options) as running,
         Client(running, set_as_default=False) as client,

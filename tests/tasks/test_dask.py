@@ -12,6 +12,7 @@ import pyarrow.csv
 import pytest
 from commands import RECIPES, started, until
 from dask_cluster import cluster
+from distributed import Client
 from folders import flip
 from observations import same_bits
 from oracles import counts, distance
@@ -188,6 +189,12 @@ def test_a_killed_driver_leaves_nothing_on_the_workers(client, tmp_path, monkeyp
     with started(tmp_path, "NMF", *words, "--engine", "dask", "--out", "run"):
         until(lambda: any(files for _, files, *_ in client.run(traces).values()))
     until(lambda: client.run(traces) == before, 20)
+
+
+def test_a_fit_inside_a_users_client_takes_its_cluster_and_keys(fit, tmp_path):
+    with cluster(1, tmp_path / "workers", security=True) as secured, Client(secured.cluster) as own:
+        assert_agree(*(fit(NMF, RECIPES, engine=engine, **SHORT) for engine in ("dask", "local")))
+        assert own.scheduler.address.startswith("tls://") and own.submit(abs, -1).result() == 1
 
 
 def test_a_missing_or_unsuitable_cluster_is_named(client, fit, monkeypatch):

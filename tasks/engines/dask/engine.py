@@ -3,10 +3,10 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import dask
-from distributed import Client
+from distributed import Client, default_client
 
 from matrixops.errors import Failure, Refusal
 from matrixops.job import Job
@@ -23,7 +23,7 @@ PATIENT_SECONDS = 30  # before a wait for workers is worth a line
 
 
 class DaskEngine:
-    """On the cluster that Dask's configuration names. It connects when the first job needs it."""
+    """On the cluster of Dask's default client or configuration. It connects when the first job needs it."""
 
     forks = False
 
@@ -74,10 +74,14 @@ class DaskEngine:
         return self.roster
 
     def connect(self) -> Client:
-        if not (address := dask.config.get("scheduler-address", None)):
+        """A client of our own, also inside one of the user's, so that all we leave goes when it closes."""
+        address, security = dask.config.get("scheduler-address", None), None
+        with suppress(ValueError):  # there is none
+            address, security = default_client().scheduler.address, default_client().security
+        if not address:
             raise Refusal("--engine dask needs a cluster. Name its scheduler in DASK_SCHEDULER_ADDRESS.")
         try:
-            return self.closing.enter_context(Client(address, set_as_default=False))
+            return self.closing.enter_context(Client(address, security=security, set_as_default=False))
         except (OSError, ValueError) as error:
             raise Failure(f"No Dask scheduler answers at {address}: {error}") from None
 
