@@ -63,7 +63,9 @@ class DaskEngine:
     def workers(self, job: Job | None, store: FileStore) -> Roster:
         """With at least one worker. The first job may decide how many are started."""
         assert self.home
-        self.roster = self.roster or Roster(self.connect(), self.home.root, self.memory)
+        if not self.roster:
+            self.roster = Roster(self.connect(), self.home.root, self.memory)
+            self.closing.callback(self.roster.close)
         started, is_told = time.monotonic(), False
         while not self.roster.refresh():
             self.while_waiting(job, store)

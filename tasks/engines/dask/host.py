@@ -129,6 +129,10 @@ class Host:
         if store := self.stores.pop(name, None):
             store.close()
 
+    async def leave(self) -> None:
+        """At once, where Dask would get to it later: the next command may bring other code."""
+        self.closing.close()
+
     def _store(self, order: Order, removed: list[str]) -> WorkerStore:
         store = self.stores.setdefault(order.store, WorkerStore(self.worker, self.engine.budget, order))
         store.order = order

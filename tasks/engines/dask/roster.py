@@ -59,10 +59,17 @@ class Roster:
         return self.result(self._start(peer, "block", *address), peer)
 
     def free(self, store: str) -> None:
+        self._tell("close", store)
+
+    def close(self) -> None:
+        self._tell("leave")
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        """Every worker that is still there."""
         calls = {}
         for peer in list(self.actors):
             with suppress(WorkLost):
-                calls[peer] = self._start(peer, "close", store)
+                calls[peer] = self._start(peer, method, *arguments)
         for peer, call in calls.items():
             with suppress(WorkLost):
                 self.result(call, peer)
