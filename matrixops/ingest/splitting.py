@@ -16,8 +16,8 @@ from matrixops.ingest.options import Reading
 from matrixops.ingest.preview import BATCH_BYTES, Ids, labelled_batches
 from matrixops.ingest.readers import open_source
 from matrixops.ingest.source import OpenedInput
+from matrixops.kernels.hashing import scramble
 from matrixops.matrix import Matrix
-from matrixops.sgd.strata import scramble
 from matrixops.storage.stores import Store
 
 Array = np.ndarray

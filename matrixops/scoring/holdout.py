@@ -18,9 +18,9 @@ from matrixops.errors import Refusal
 from matrixops.ingest import legends, rows
 from matrixops.ingest.finishing import describe, measure, summarize
 from matrixops.job import Context, Job, Runner, reference
+from matrixops.kernels.hashing import scramble
 from matrixops.matrix import Matrix
 from matrixops.scoring.cells import folders_of, read_factors, score, scoring_arguments
-from matrixops.sgd.strata import scramble
 from matrixops.storage.blocks import Block
 from matrixops.tiling import StoredFactor
 

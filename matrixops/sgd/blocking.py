@@ -12,10 +12,11 @@ import numpy as np
 from matrixops.arrays import frozen
 from matrixops.job import Context, Job, reference
 from matrixops.kernels.compiling import kernel
+from matrixops.kernels.hashing import scramble
 from matrixops.kernels.vectors import Lanes, lanes
 from matrixops.matrix import Matrix
 from matrixops.sgd.problem import DataSet, Problem, entry_bytes
-from matrixops.sgd.strata import Patch, patch_number, rotation, scramble
+from matrixops.sgd.strata import Patch, patch_number, rotation
 from matrixops.storage.blocks import Block
 
 # Entries are shuffled within runs of this many. A run's rows of the first mode then stay in cache.

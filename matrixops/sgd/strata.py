@@ -9,15 +9,9 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
+from matrixops.kernels.hashing import scramble
+
 Patch = tuple[int, ...]  # a block of each mode
-
-
-@register_jitable
-def scramble(bits: Any) -> Any:
-    """The finaliser of SplitMix64, on uint64."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
 
 
 @register_jitable

@@ -15,10 +15,10 @@ from scipy.sparse import coo_array
 
 from matrixops.algorithms.svd import leading_vectors
 from matrixops.job import Context, Job, Runner, reference
+from matrixops.kernels.hashing import scramble
 from matrixops.sgd.blocking import read_patch
 from matrixops.sgd.kernels import COUNT
 from matrixops.sgd.problem import Problem, rates_name
-from matrixops.sgd.strata import scramble
 from matrixops.storage.blocks import Block
 
 CAP = 1  # standard deviation; larger values would each make an eigenvector of their own

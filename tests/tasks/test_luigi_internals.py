@@ -66,7 +66,7 @@ USED = {
     + ["get_task_status_message", "set_task_status_message", "set_task_progress_percentage"],
     "reporter": ["_scheduler", "_worker_id"],
     "parser": ["_instance", "known_args"],
-    "parameter": ["_parser_kwargs"],
+    "parameter": ["_parser_kwargs", "_warn_on_wrong_param_type"],
 }
 
 

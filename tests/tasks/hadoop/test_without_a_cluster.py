@@ -11,7 +11,8 @@ import pytest
 from matrixops.errors import Refusal
 from matrixops.job import Job
 from matrixops.storage.hdfs import faults
-from tasks.engines.hadoop import shipping, shuffle
+from tasks.engines import code
+from tasks.engines.hadoop import shuffle
 from tasks.engines.hadoop.settings import Settings
 from tasks.engines.hadoop.streaming import Spread
 
@@ -98,7 +99,7 @@ def test_a_users_module_is_shipped_with_its_neighbours(tmp_path, monkeypatch):
     import_module("my_rules.clip")
 
     def shipped(*functions):
-        return shipping.user_code(Job("Probe", "", "out", "math:sqrt", 1, arguments={"steps": [functions]}))
+        return code.user_code(Job("Probe", "", "out", "math:sqrt", 1, arguments={"steps": [functions]}))
 
     assert shipped("numpy:sign", "matrixops.kernels:divide", "text:that looks like nothing") is None
     assert names_in(shipped("my_rules.clip:f")) == [
