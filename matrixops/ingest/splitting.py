@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from matrixops.arrow import to_arrow
-from matrixops.errors import Refusal
+from matrixops.errors import Refusal, UnchosenColumns
 from matrixops.ingest import rows
 from matrixops.ingest.legends import ids
 from matrixops.ingest.options import Reading
@@ -71,17 +72,22 @@ def _lowest(owners: Array, bits: Array, share: float, row_hashes: Array) -> Arra
 
 def with_time(source: str, reading: Reading, column: str | None) -> OpenedInput:
     """The input with its times as one more mode, the last."""
+    trouble = None
+    try:
+        open_source(source, reading)
+    except UnchosenColumns:
+        raise
+    except Refusal as refusal:  # perhaps only because the third column is the time, and no value
+        trouble = refusal
     *names, value = (reading.columns or "1,2,3").split(",")
-    for time in [column] if column else TIME_COLUMNS:
-        for last in [value] if reading.columns else [value, "1.0"]:  # the third column may be the time
-            try:
-                return open_source(source, replace(reading, columns=",".join([*names, time, last])))
-            except Refusal as refusal:
-                failure = refusal
-    if column:
-        raise failure
-    open_source(source, reading)  # which tells of any other trouble
-    raise Refusal(f"{source} has no column named {' or '.join(TIME_COLUMNS)}. Name its times with --time.")
+    for time, last in product(
+        [column] if column else TIME_COLUMNS, [value] + ["1.0"] * (not reading.columns)
+    ):
+        try:
+            return open_source(source, replace(reading, columns=",".join([*names, time, last])))
+        except Refusal as refusal:
+            trouble = refusal if column else trouble
+    raise trouble or Refusal(f"{source} has no column such as timestamp. Name its times with --time.")
 
 
 def by_time(opened: OpenedInput, share: float) -> Iterator[Batch]:

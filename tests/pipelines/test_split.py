@@ -71,6 +71,11 @@ def test_a_third_column_of_times_is_no_value(split):
     assert set(train.value) == {1} and len(test) == round(0.2 * len(plays()))
 
 
+def test_a_fourth_column_is_not_guessed_at(split):
+    with pytest.raises(Refusal, match="has 4 columns"):
+        split(plays().assign(time=lambda frame: frame.index)[["user", "item", "time", "plays"]], by="time")
+
+
 def test_the_parts_of_a_tensor_need_no_columns(split, fit, tmp_path):
     train, _ = split(plays().assign(day=lambda frame: frame.index % 4), columns="user,item,day,plays")
     model = fit(CP, tmp_path / "split-0/train", rank=3, iterations=1)
