@@ -20,7 +20,7 @@ from oracles import counts, distance
 import pipelines
 from matrixops.errors import Failure, Refusal
 from matrixops.planning.evaluation import combine
-from pipelines import CP, NMF, ConvexNMF, FlexiFaCT, NMFIteration, TriFactorization
+from pipelines import CP, NMF, ConvexNMF, FlexiFaCT, ImplicitALS, NMFIteration, TriFactorization
 from pipelines.fitting import loop
 from pipelines.fitting.rule_solver import RuleSolver
 from tasks.engines.dask import roster
@@ -36,6 +36,7 @@ CASES = {
     "kl": (NMF, counts(1500, 1400, 0.01), {"memory": "256KB", "loss": "kl", "init": "random"}),
     "convex": (ConvexNMF, counts(900, 60), {"memory": "256KB"}),
     "tri": (TriFactorization, counts(900, 60), {"memory": "256KB"}),
+    "implicit": (ImplicitALS, counts(900, 700, 0.02), {"memory": "128KB", "dtype": "float64", "alpha": 3.0}),
     "cp": (CP, RATINGS, MONTHS),
     "flexifact": (FlexiFaCT, RATINGS, MONTHS | GENRES | {"blocks": 3, "biases": True, "iterations": 2}),
 }
