@@ -6,7 +6,7 @@ from typing import Any
 import luigi
 
 from matrixops.errors import flag
-from matrixops.storage.paths import location
+from matrixops.storage.paths import location, locations
 from tasks.luigi_internals import console
 
 
@@ -59,6 +59,16 @@ class Location(console.Once):
 
     def normalize(self, value: Any) -> str | None:
         return location(value) if value else None
+
+
+class Parts(console.Appended):
+    """One input in one or more places: the option given again, or a list in Python."""
+
+    def parse(self, text: Any) -> Any:
+        return text or None
+
+    def normalize(self, value: Any) -> str | None:
+        return (locations if isinstance(value, list | tuple) else location)(value) if value else None
 
 
 class _Repeated(console.Appended):

@@ -1,5 +1,6 @@
 """Tells inputs apart by their contents."""
 
+import posixpath
 from functools import lru_cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import xxhash
 
 from matrixops.ingest.folders import INGESTED, is_ingested
 from matrixops.ingest.options import Reading
-from matrixops.ingest.readers import arrays, as_array, is_frame, path_of, paths
+from matrixops.ingest.readers import arrays, as_array, files_of, is_frame, path_of, paths
 from matrixops.storage import blocks
 from matrixops.storage.paths import files_at
 
@@ -17,18 +18,31 @@ PIECE = 2**22
 
 def fingerprint(source: Any, reading: Reading) -> str:
     """The same for a copy or a touch, and another after an edit. A missing file raises FileNotFoundError."""
-    digests = _of_path(path) if (path := path_of(source)) else [_of_memory(source)]
+    digests = _of_path(path, reading) if (path := path_of(source)) else [_of_memory(source)]
     names = [_of_file(file) if file else "" for file in (reading.row_names, reading.column_names)]
     names += [_of_file(file) for _, file in reading.name_files]
+    names += [_of_file(reading.stop_words_file)] if reading.stop_words_file else []
     return xxhash.xxh3_128_hexdigest(" ".join([*digests, *names]).encode())
 
 
-def _of_path(path: str) -> list[str]:
-    if not (paths.is_folder(path) and is_ingested(path)):
-        return [_of_file(file) for file in paths.tenx_files(path) or paths.part_files(path)]
+def _of_path(source: str, reading: Reading) -> list[str]:
+    path, *others = paths.roots(source)
+    if others or not (paths.is_folder(path) and is_ingested(path)):
+        found = files_of(source, reading)
+        return [_of_file(file) + _said_by_path(source, file, found, reading) for file in found]
     files, root = files_at(path), f"{path}/{INGESTED}"
     folders = [f"{root}/{name}" for name in ("matrix", "blocks", "ids", "weights")]
     return [_checksum(f"{folder}/{name}") for folder in folders for name in files.names(folder)]
+
+
+def _said_by_path(source: str, file: str, found: list[str], reading: Reading) -> str:
+    """The names of documents, samples and partitions end up in ids."""
+    are_samples = (
+        len(found) > 1 and paths.format_of(file) == "h5ad" or (len(found) > 3 and "barcodes" in found[2])
+    )
+    if reading.format == "text" or are_samples:
+        return file[posixpath.commonprefix([found[0], found[-1]]).rfind("/") :]
+    return "".join(f"/{key}={value}" for key, value in paths.keys_of(source, file).items())
 
 
 def _checksum(block: str) -> str:

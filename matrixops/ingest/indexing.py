@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from matrixops.arrow import to_arrow
 from matrixops.budget import Budget
-from matrixops.errors import Refusal, flag
-from matrixops.ingest.labels import Room, estimated_bytes, merge_integers, merge_strings
+from matrixops.errors import Refusal, UnchosenColumns, flag
+from matrixops.ingest.labels import Room, absent_ids, estimated_bytes, merge_integers, merge_strings
 from matrixops.ingest.legends import Legend, publish_legends
 from matrixops.ingest.matching import Known, KnownMode, align
 from matrixops.ingest.options import PATTERNS, Reading
@@ -65,6 +66,15 @@ class Indexer:
         base, sizes = self._extent()
         axes, positions = self._axes(write, sizes)
         check_shape(source.name, list(sizes))
+        if (
+            source.could_be_table
+            and not known
+            and sizes[0] >= max(0.98 * sum(n["lines"] for n in self.notes), 3)
+        ):
+            raise UnchosenColumns(
+                f"Each line of {source.name} has an id of its own and two numbers. "
+                "If it is a dense table, add --format table\nIf its lines are entries, add --columns 1,2,3"
+            )
         order = [1, 0] if swapped else list(range(len(sizes)))
         dropped, shared = [0] * len(sizes), [0] * len(sizes)
         thinned = False
@@ -134,7 +144,7 @@ class Indexer:
         if not (self.notes and (all(source.shape) or any(notes["entries"] for notes in self.notes))):
             raise Refusal(f"{source.name} is empty: it holds no entries.")
         if unlisted := sum(notes["unlisted"] for notes in self.notes):
-            log.info(f"{unlisted:,} lines of {source.name} have an empty list, and so give no entry.")
+            log.info(f"{unlisted:,} lines of {source.name} have no item or word, and so give no entry.")
 
     def _extent(self) -> tuple[int, list[int]]:
         """The base of the positions, and the size of each mode, but for labels."""
@@ -194,7 +204,11 @@ class Indexer:
             )
 
     def _labels(self) -> Iterator[Block]:
-        return (self.store.read(self.parsed, f"labels-{n['part']}", n["index"]) for n in self.notes)
+        lines = 0
+        for notes in self.notes:
+            block = self.store.read(self.parsed, f"labels-{notes['part']}", notes["index"])
+            yield block | {"numbers-0": block["numbers-0"] + lines} if self.source.numbered else block
+            lines += len(block.get("numbers-0", ()))
 
     def _strings(self, mode: int) -> Iterator[Any]:
         return (labels_as_strings(block, mode) for block in self._labels())
@@ -206,7 +220,11 @@ class Indexer:
                 self.notes[number]["sample"][mode] = codes[self.notes[number]["sample"][mode]]
 
         if self._is_text(mode):
-            return merge_strings(self._strings(mode), coded, self._room)
+            ids, places = merge_strings(self._strings(mode), coded, self._room)
+            # Each chunk has looked for itself, but one may have held nothing else.
+            if ids.dtype.hasobject and len(ids) and ids[0][0].isdecimal() and absent_ids(to_arrow(ids)).any():
+                raise Refusal(f"{self.source.name} has {ids[-1]} among integer ids, so an id is missing.")
+            return ids, places
         return merge_integers(
             lambda: (block[f"numbers-{mode}"] for block in self._labels()), coded, self._room
         )

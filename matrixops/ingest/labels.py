@@ -8,11 +8,26 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from matrixops.ingest.legends import INTEGER, id_bytes
+from matrixops.ingest.legends import INTEGER, id_bytes, respelt
 
 Coded = Callable[[int, np.ndarray], None]  # hears a chunk's number, and a code for each of its labels
 
 SAMPLED = 64  # one id in so many is counted for an estimate
+NOTHING = r"^(NA|N/A|#N/A|<NA>|na|n/a|NaN|nan|null|NULL|None)$"
+
+
+def absent_ids(labels: Any) -> np.ndarray:
+    """Which Arrow strings stand for no id. NA does so only among integers: it is Namibia too."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def are(pattern: str) -> np.ndarray:
+        return np.from_dlpack(pc.match_substring_regex(labels, pattern).cast(pa.uint8())) > 0
+
+    if not (marked := are(rf"^(\\N)?$|{NOTHING}")).any():
+        return marked
+    is_among_integers = not marked.all() and (marked | are(r"^-?\d+(\.0+)?$")).all()
+    return marked if is_among_integers else are(r"^(\\N)?$")
 
 
 def estimated_bytes(chunks: Iterable[Any], is_text: bool) -> int:
@@ -73,15 +88,20 @@ def merge_strings(chunks: Iterable[Any], coded: Coded, room: Room) -> tuple[np.n
         start, distinct, codes = len(distinct), encoded.dictionary, np.from_dlpack(encoded.indices)
         for number, labels in batch.items():
             coded(number, codes[start : (start := start + len(labels))])
+    same = None  # for each code its new one, if some ids are spelt in two ways
+    if (plain := respelt(distinct)) is not distinct and len(
+        (encoded := plain.dictionary_encode()).dictionary
+    ) < len(plain):
+        distinct, same = encoded.dictionary, np.from_dlpack(encoded.indices).view(np.int32)
     if pc.all(pc.match_substring_regex(distinct, f"^({INTEGER})$")).as_py():
         with suppress(pa.ArrowInvalid):  # past 64 bits
             distinct = distinct.cast(pa.int64())
     order = pc.sort_indices(distinct)
     places = np.empty(len(order), np.int32)
     places[np.from_dlpack(order).view(np.int64)] = np.arange(len(order))
-    distinct = distinct.take(order)
+    distinct, places = distinct.take(order), places if same is None else places[same]
     if distinct.type == pa.int64():
         return np.from_dlpack(distinct).copy(), places
-    del batch, encoded, codes, order
+    del batch, encoded, codes, order, plain
     pa.default_memory_pool().release_unused()
     return np.array(distinct.to_pylist(), object), places

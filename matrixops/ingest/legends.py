@@ -2,10 +2,13 @@
 
 import posixpath
 import re
+import unicodedata
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from matrixops.arrow import to_arrow
 from matrixops.matrix import Matrix
 from matrixops.storage import blocks
 from matrixops.storage.stores import Store, Write
@@ -134,11 +137,24 @@ def headings_of(modes: list[str]) -> list[str]:
     return [name or fallback for name, fallback in zip(modes, usual, strict=True)]
 
 
+def respelt(labels: Any) -> Any:
+    """Arrow strings with 7 for 7.0, and with accents composed. The same array if that changes nothing."""
+    import pyarrow.compute as pc
+
+    is_odd = pc.match_substring_regex(labels, r"^-?\d+\.0+$|[^\x00-\x7f]")
+    odd = labels.filter(is_odd).to_pylist()
+    plain = [each.partition(".")[0] if each.isascii() else unicodedata.normalize("NFC", each) for each in odd]
+    return labels if plain == odd else pc.replace_with_mask(labels, is_odd, to_arrow(np.array(plain, object)))
+
+
 def locate(known: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The position of each label among the known ids, or -1."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     kind = pa.int64() if known.dtype.kind == labels.dtype.kind == "i" else pa.large_string()
-    found = pc.index_in(pa.array(labels).cast(kind), value_set=pa.array(known).cast(kind))
+    ours, theirs = (pa.array(each).cast(kind) for each in (known, labels))
+    found = pc.index_in(theirs, value_set=ours)
+    if found.null_count and kind != pa.int64():
+        found = pc.coalesce(found, pc.index_in(respelt(theirs), value_set=respelt(ours)))
     return found.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)

@@ -2,13 +2,27 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from matrixops.errors import Refusal, flag
 
 CHOICES = {
-    "format": ("entries", "table", "mtx", "tns", "npy", "npz", "mat", "parquet", "h5ad", "h5"),
-    "weighting": ("tfidf", "lognorm", "variance"),
+    "format": (
+        "entries",
+        "table",
+        "mtx",
+        "tns",
+        "npy",
+        "npz",
+        "mat",
+        "parquet",
+        "h5ad",
+        "h5",
+        "jsonl",
+        "svmlight",
+        "text",
+    ),
+    "weighting": ("none", "tfidf", "lognorm", "variance"),
     "decimal": ("point", "comma"),
     "header": ("yes", "no"),
     "index": ("yes", "no"),
@@ -42,6 +56,9 @@ class Reading:
     column_entries: str = ""
     column_sum: str = ""
     keep_columns: int = 0
+    partitions: str = ""  # conditions on their keys
+    stop_words: Any = ""  # english, none, a file, or the words themselves
+    word_pairs: bool = False
 
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():
@@ -66,6 +83,11 @@ class Reading:
         return any(getattr(self, option) for option in LIMITS)
 
     @property
+    def stop_words_file(self) -> str:
+        is_file = isinstance(self.stop_words, str) and self.stop_words not in ("english", "none")
+        return self.stop_words if is_file else ""
+
+    @property
     def name_files(self) -> list[tuple[str, str]]:
         """The mode, if it is given, and the file, for each part of --names."""
         found = (re.fullmatch(r"(?:([^=/]+)=)?(.+)", part.strip()) for part in self.names.split(","))
@@ -75,6 +97,7 @@ class Reading:
     def settings(self) -> dict[str, object]:
         """For a run's identity, in which files of names count by their contents and not their paths."""
         given = {name: "given" for name in ("row_names", "column_names") if getattr(self, name)}
+        given |= {"stop_words": "given"} if self.stop_words_file else {}
         return vars(self) | given | {"names": ",".join(mode or "given" for mode, _ in self.name_files)}
 
 

@@ -71,6 +71,7 @@ def ingest(
         try:
             reading = with_value(source, reading) if needs.pairs else reading
             opened = open_source(source, reading, base=base).within(Budget(runner.memory).job)
+            reading = _settled(opened, reading, needs, bool(known))
             known, weighting = _widened(opened, reading, known or {}, weighting)
             matrix = Ingestion(opened, reading, needs, layout, folder, known, weighting).run(runner)
             confirm()
@@ -81,6 +82,15 @@ def ingest(
         log.info(_account(opened.name, matrix))
     _remove(store, f"{folder}/work", *(f"{folder}/work/{step}" for step in STEPS))
     return Matrix.open(store, f"{folder}/matrix")
+
+
+def _settled(source: OpenedInput, reading: Reading, needs: Needs, is_known: bool) -> Reading:
+    """Words in one document or in nearly all say nothing of topics, and raw counts favour long documents."""
+    is_text = source.stop_words is not None and len(source.shape) == 2
+    if is_text and source.modes[0 if reading.transpose else 1] == "word" and not is_known:
+        reading = replace(reading, column_entries=reading.column_entries or "2:95%")
+        reading = replace(reading, weighting=reading.weighting or "tfidf" * (needs.absent != "missing"))
+    return replace(reading, weighting="") if reading.weighting == "none" else reading
 
 
 def _widened(

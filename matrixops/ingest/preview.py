@@ -51,7 +51,7 @@ def id_batches(
     `reading` and `modes` are a fit's, and each batch is in the order of its modes.
     """
     opened = open_source(source, reading, modes[::-1] if reading.transpose else modes, base)
-    if opened.kind == "rows" or opened.turned or len(opened.shape) != len(modes):
+    if opened.kind == "rows" or opened.turned or opened.numbered or len(opened.shape) != len(modes):
         raise Refusal(f"{opened.name} should be a list of entries with {len(modes)} ids each.")
     if opened.kind == "positions":
         opened.axes |= {mode: name(Legend(), None)[0] for mode, name in opened.unsized.items()}

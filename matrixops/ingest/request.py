@@ -99,6 +99,7 @@ class Request:
             "dropped": indexing.dropped,
             "shared": indexing.shared,
             "read_as": {name: getattr(self.reading, name) for name in MEANINGS}
+            | {"stop_words": self.source.stop_words, "word_pairs": bool(self.reading.word_pairs)}
             | {"base": indexing.base if self.source.base is None else None},
         }
 

@@ -52,6 +52,9 @@ class OpenedInput:
     unsized: dict[int, Callable[..., Any]] = field(default_factory=dict)  # Names.legend, for later
     extras: dict[int, tuple[np.ndarray, str]] = field(default_factory=dict)  # what is no data, and why
     samples: list[str] = field(default_factory=list)  # the names of those that were joined
+    numbered: bool = False  # the labels of its first mode count the lines of each chunk
+    stop_words: list[str] | None = None  # if it is raw text
+    could_be_table: bool = False  # nothing says that its three columns are entries
     base: int | None = 0  # of positions; None is 0 if there is a 0, or else 1
     declared: int | None = None  # the number of lines that a header promises
     complete: bool = False  # it lists every cell, so NaN is its way to say "missing"

@@ -2,6 +2,8 @@
 
 import os
 import posixpath
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from matrixops.errors import Refusal, flag
@@ -21,8 +23,20 @@ def files_at(path: str) -> Files:
     return connect(path)
 
 
+def each_location(several: str) -> list[str]:
+    """Undoes locations()."""
+    return re.split(r", (?=/|\w+://)", several)
+
+
+def locations(paths: Iterable[str | os.PathLike[str]]) -> str:
+    """Several as one string, which serves wherever the location of an input does."""
+    return ", ".join(map(location, paths))
+
+
 def location(path: str | os.PathLike[str]) -> str:
     """One spelling for each local path or URL."""
+    if len(several := each_location(os.fspath(path))) > 1:
+        return locations(several)
     with suppress(ValueError):
         scheme, rest = os.fspath(path).split("://", 1)
         if scheme == "file":

@@ -1,8 +1,10 @@
 """A Luigi task whose work goes through the driver."""
 
+from luigi.task import flatten
+
 from matrixops.errors import Failure
 from matrixops.runs.folder import RunFolder, Workspace
-from matrixops.storage.paths import check_location
+from matrixops.storage.paths import check_location, locations
 from pipelines.fitting.driver import Goal, drive
 from tasks.base import CommandTask, displayed
 
@@ -19,8 +21,15 @@ class GoalTask(CommandTask):
         return RunFolder(self.place)
 
     def path_of(self, name: str) -> str:
-        """The input that an option names, or else the output of the one task that a subclass requires."""
-        return check_location(name, getattr(self, name) or getattr(self.input(), "path", None))
+        """The input that an option names, or else the outputs of the tasks that a subclass requires.
+
+        If it requires a dict with that name, only those under it.
+        """
+        if not (given := getattr(self, name)):
+            required = self.input()
+            targets = flatten(required.get(name, required) if isinstance(required, dict) else required)
+            given = locations(each.path for each in targets if hasattr(each, "path"))
+        return check_location(name, given)
 
     def complete(self) -> bool:
         try:

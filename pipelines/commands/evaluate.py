@@ -16,7 +16,7 @@ from pipelines.results.fitted import Fitted
 from pipelines.serving.output import Output
 from pipelines.serving.scores import BASELINES, Scores, held_out, is_better, losses, of_clusters
 from tasks.engines.session import Session
-from tasks.parameters import Location, Real, Text, Whole
+from tasks.parameters import Location, Parts, Real, Text, Whole
 
 log = logging.getLogger("factorflow")
 
@@ -32,7 +32,7 @@ class Evaluate(ServingTask):
     settings = ("top", "relevant", "threshold")
     endings = ("json",)
 
-    data = Location(description="held-out entries, such as the test folder of a Split")
+    data = Parts(description="held-out entries, such as the test folder of a Split")
     labels = Location(description="in place of --data: an id and its known label on each line")
     out = Location(description="a .json file, local or hdfs://...")
     top = Whole(10, description="the length of the lists that are scored; default 10")

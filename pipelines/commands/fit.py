@@ -24,7 +24,7 @@ from pipelines.models.options import Option, check_range, options_of
 from pipelines.results.export import REPORT, topic_lines
 from pipelines.results.reading import read_summary
 from pipelines.summary import shortcoming
-from tasks.parameters import Location, Locations, Real, Reals, Switch, Text, Texts, Whole
+from tasks.parameters import Location, Locations, Parts, Real, Reals, Switch, Text, Texts, Whole
 from tasks.targets import target
 
 log = logging.getLogger("factorflow")
@@ -55,7 +55,7 @@ class ModelTask(ReadingOptions, GoalTask):
     follows_paper: ClassVar[bool] = False
     models: ClassVar[list[type[Model]]] = []  # of all subclasses
 
-    data = Location(description="a file or folder, local or hdfs://...")
+    data = Parts(description="a file, folder or pattern, local or hdfs://...; may be repeated")
 
     def __init_subclass__(cls) -> None:
         if model := vars(cls).get("model_class"):

@@ -19,7 +19,7 @@ from pipelines.commands.base import GoalTask
 from pipelines.commands.reading import ReadingOptions
 from pipelines.models.options import check_range
 from tasks.engines.session import Session
-from tasks.parameters import Location, Real, Text, Whole
+from tasks.parameters import Parts, Real, Text, Whole
 from tasks.targets import target
 
 USUAL_RANK = 8  # what the blocks are cut for; a fit that they do not suit cuts them again
@@ -47,7 +47,7 @@ class BlocksTask(GoalTask):
 class Ingest(ReadingOptions, BlocksTask):
     """Reads --data once for many fits. Duplicates, zeros and negatives stay for each model to judge."""
 
-    data = Location(description="a file or folder, local or hdfs://...")
+    data = Parts(description="a file, folder or pattern, local or hdfs://...; may be repeated")
 
     def identity(self) -> Identity:
         path, reading = self.path_of("data"), self.reading()

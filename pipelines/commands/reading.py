@@ -14,11 +14,13 @@ class ReadingOptions:
     """Plain strings, so that a mistake is refused in a line by run() and not by a traceback from Luigi."""
 
     columns = luigi.Parameter(
-        "", description="ids, then the value, by name or position: user,item,rating or 1,2,3 or user,item,1.0"
+        "",
+        description="ids, then the value, by name or position: user,item,rating or 1,2,3 or user,item,1.0; "
+        "or id,body:words for raw text",
     )
     format = luigi.Parameter(
         "",
-        description="entries or table; or a kind of file, such as mtx or parquet, whatever the extension",
+        description="entries, table, text for a document in each file, or a kind such as mtx or jsonl",
     )
     transpose = Switch(False, description="the samples are in the file's columns")
     variable = luigi.Parameter(
@@ -26,7 +28,7 @@ class ReadingOptions:
     )
     row_names = luigi.Parameter("", description="a file with one name for each row, before any --transpose")
     column_names = luigi.Parameter("", description="a file with one name for each column")
-    weighting = luigi.Parameter("", description="tfidf for documents; lognorm or variance for cells")
+    weighting = luigi.Parameter("", description="tfidf (the default for raw text), lognorm, variance or none")
     encoding = luigi.Parameter("", description="of text that is not UTF-8, such as cp1252 or utf-16")
     delimiter = luigi.Parameter("", description="between fields: a character, tab or space")
     decimal = luigi.Parameter("", description="the decimal mark: point or comma")
@@ -41,6 +43,11 @@ class ReadingOptions:
     column_entries: Any = Text(description="the same for a column's entries, such as 3 or 2:95%%")
     column_sum: Any = Text(description="the same for a column's sum")
     keep_columns: Any = Whole(description="fit only so many columns, the most overdispersed")
+    partitions = Text(description="conditions on folders such as dt=2024-01-31: 'dt>=2024-01-01,region=eu'")
+    stop_words: Any = Text(
+        description="to leave out of raw text: english (default), none, or a file of words"
+    )
+    word_pairs: Any = Switch(description="also count each two words of raw text that follow each other")
 
     def reading(self) -> Reading:
         options = {field.name: getattr(self, field.name) for field in fields(Reading)}

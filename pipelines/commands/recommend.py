@@ -10,7 +10,7 @@ from pipelines.serving.lists import Ranking, list_table
 from pipelines.serving.output import Output, Table
 from pipelines.serving.reading import reading_for, unshared
 from tasks.engines.session import Session
-from tasks.parameters import Location, Text, Whole
+from tasks.parameters import Parts, Text, Whole
 
 log = logging.getLogger("factorflow")
 
@@ -21,7 +21,7 @@ class Recommend(TableTask):
     needs_data = False
     settings = ("top", "at", "unseen")
 
-    data = Location(description="further entries that count as seen, besides those of the fit")
+    data = Parts(description="further entries that count as seen, besides those of the fit")
     top = Whole(10, description="the most items for each row; default 10")
     at = Text(description="for a tensor, an id for each mode that is not ranked, such as month=2024-03")
     unseen = Text("ever", description="for a tensor: ever (default), or at for items unseen in that slice")

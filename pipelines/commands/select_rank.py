@@ -36,7 +36,7 @@ from pipelines.results.loading import open_result, result_fingerprint
 from pipelines.results.reading import read_summary
 from tasks.engines.session import Session
 from tasks.luigi_internals.console import task_named
-from tasks.parameters import Location, Real, Text, Whole
+from tasks.parameters import Location, Parts, Real, Text, Whole
 from tasks.targets import target
 
 log = logging.getLogger("factorflow")
@@ -61,7 +61,7 @@ class SelectRank(ReadingOptions, GoalTask):
 
     task = Text("NMF", description="the fit to run, such as NMF (default), CP or FlexiFaCT")
     ranks = Text(description="those to compare, such as 2,4,8")
-    data = Location(description="a file or folder, local or hdfs://...")
+    data = Parts(description="a file, folder or pattern, local or hdfs://...; may be repeated")
     iterations = Whole(description="the upper limit of each fit")
     tol = Real(description=TOL_HELP)
     plan = Text(significant=False, description=Fit.plan.description)

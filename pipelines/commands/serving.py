@@ -21,7 +21,7 @@ from pipelines.results.loading import open_result, result_fingerprint
 from pipelines.serving.newcomers import with_newcomers
 from pipelines.serving.output import Output, Table
 from tasks.engines.session import Session
-from tasks.parameters import Location, Locations, Switch
+from tasks.parameters import Location, Locations, Parts, Switch
 from tasks.targets import target
 
 
@@ -34,13 +34,13 @@ class ServingTask(ReadingOptions, GoalTask):
     endings: ClassVar[tuple[str, ...]] = ("csv", "parquet")
 
     model = Location(description="the folder of a finished fit, local or hdfs://...")
-    data = Location(description="a file or folder, local or hdfs://...")
+    data = Parts(description="a file, folder or pattern, local or hdfs://...; may be repeated")
     out = Location(description="a .csv or .parquet file, local or hdfs://...")
     coupled = Locations(description="side data like the fit's, whose new ids are folded in and served too")
     transpose = Switch(description="true or false; default: as in the fit")
     # The columns and their weights are always the fit's, and every row gets an answer.
     weighting = keep_columns = drop_rows = drop_columns = None
-    row_entries = row_sum = column_entries = column_sum = None
+    stop_words = word_pairs = row_entries = row_sum = column_entries = column_sum = None
 
     def write(self, runner: Session, fitted: Fitted, output: Output, check: Callable[[], None]) -> None:
         raise NotImplementedError

@@ -25,7 +25,7 @@ from pipelines.commands.reading import ReadingOptions
 from pipelines.models.options import check_range
 from pipelines.results.export.replacing import durable
 from tasks.engines.session import Session
-from tasks.parameters import Location, Real, Text, Whole
+from tasks.parameters import Parts, Real, Text, Whole
 from tasks.targets import target
 
 PARTS = ("train", "test")
@@ -35,7 +35,7 @@ FILE = "part-00000.parquet"
 class Split(ReadingOptions, GoalTask):
     """Divide the entries of --data between OUT/train and OUT/test, which serve as any --data."""
 
-    data = Location(description="a file or folder, local or hdfs://...")
+    data = Parts(description="a file, folder or pattern, local or hdfs://...; may be repeated")
     by = Text("random", description="random (default), user for a share of each row, or time for the newest")
     test = Real(0.2, description="the share of the entries to test on; default 0.2")
     time = Text(description="for --by time, the column of times; default: one named timestamp, time or date")
@@ -62,7 +62,7 @@ class Split(ReadingOptions, GoalTask):
         return Identity("Split", settings, {"data": source}, Reading().settings)
 
     def reading(self) -> Reading:
-        return replace(super().reading(), weighting="")
+        return replace(super().reading(), weighting="none")
 
     def is_done(self, store: FileStore) -> bool:
         return all(store.has(f"{part}/{FILE}") for part in PARTS) and not store.has(BLOCKS)

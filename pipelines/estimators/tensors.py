@@ -58,7 +58,7 @@ class TensorEstimator(RegressorMixin, Estimator):
         check_is_fitted(self)
         fitted, modes = self._fitted, mode_names(self._fitted.matrix)
         with self._in_python_terms(), self._session() as runner:
-            table, reading = _table(X), cell_reading(self._reading, len(modes))
+            table, reading = _table(X, modes), cell_reading(self._reading, len(modes))
             if table.num_columns == len(modes) and not set(modes) <= set(table.column_names):
                 reading = _by_position(reading)
             cells = Cells.read(runner.store, id_batches(table, reading, modes), fitted.mode_ids)
@@ -107,21 +107,33 @@ def _pattern(block: Block) -> Block:
     return block | {"values": np.ones(len(block["values"]), bool)}
 
 
-def _table(X: Any) -> Any:
+def _table(X: Any, named: list[str]) -> Any:
+    """A frame's index is no mode, unless it is `named` as one."""
     import pyarrow as pa
 
-    from matrixops.ingest.readers.columnar import as_table
+    from matrixops.ingest.readers.columnar import as_table, index_names
 
     if is_frame(X):
         table = as_table(X)
-        return table.select([name for name in table.column_names if not name.startswith("__index_level_")])
+        return table.drop_columns(
+            [n for n in index_names(table.schema) if n not in named]
+        ).replace_schema_metadata()
     check_unmasked("X", X)
     cells = X if isinstance(X, np.ndarray) else np.array(X, object)
     if cells.ndim != 2:
         raise Refusal(
             f"X needs a row for each cell and a column of ids for each mode, not shape {cells.shape}."
         )
-    return pa.table({f"mode{mode + 1}": pa.array(column) for mode, column in enumerate(cells.T)})
+    return pa.table(
+        {f"mode{mode + 1}": pa.array(_of_one_type(column)) for mode, column in enumerate(cells.T)}
+    )
+
+
+def _of_one_type(ids: np.ndarray) -> Any:
+    """One word makes text of all the ids of its mode, as in a file."""
+    if not (ids.dtype.hasobject and any(isinstance(each, str) for each in ids)):
+        return ids
+    return [None if each is None or each != each else str(each) for each in ids]
 
 
 def _by_position(reading: Reading) -> Reading:
@@ -139,7 +151,7 @@ def _entries(X: Any, y: Any, reading: Reading) -> tuple[Any, Reading]:
 
     check_consistent_length(X, y)
     check_unmasked("y", y)
-    table = _table(X)
+    table = _table(X, [part.partition(":")[0].strip() for part in reading.columns.split(",")])
     chosen = reading.columns or ",".join(str(n + 1) for n in range(table.num_columns))
     table = table.append_column("(y)", pa.array(np.asarray(y).reshape(len(table))))
     return table, Reading(columns=f"{chosen},{table.num_columns}")

@@ -10,7 +10,7 @@ from matrixops.errors import Refusal
 from matrixops.ingest import Reading, locate, mode_names
 from matrixops.ingest.folders import Ingested, is_ingested
 from matrixops.ingest.legends import legend_of
-from matrixops.ingest.readers import IN_MEMORY, is_frame, path_of, paths
+from matrixops.ingest.readers import IN_MEMORY, format_of, path_of, paths
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
 from pipelines.results.fitted import Fitted
@@ -19,7 +19,9 @@ log = logging.getLogger("factorflow")
 
 FEWEST_SHARED = 0.05  # of the ids of the model or of the data, whichever has fewer
 # By the format of the new data, the fit's options that apply to it.
-INHERITED: dict[str, tuple[str, ...]] = dict.fromkeys(("text", "parquet"), ("columns", "format", "index"))
+INHERITED: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("delimited", "parquet", "jsonl", "frame"), ("columns", "format", "index")
+)
 INHERITED |= dict.fromkeys(("mat", "npz", "h5ad"), ("variable",))
 
 
@@ -28,24 +30,30 @@ def reading_for(fitted: Fitted, source: Any, given: Reading) -> Reading:
 
     Options about one file's spelling, such as --skip-lines, would silently harm a file spelt otherwise.
     """
-    read_as, format = fitted.read_as, _format(source, given)
+    read_as = fitted.read_as
+    if read_as.get("format") == "text" and path_of(source) and not (given.format or given.columns):
+        given = given if _holds_records(source) else replace(given, format="text")
+    format = format_of(source, given)
     shared = INHERITED.get(format, ())
     if given.format and (given.format == "table") != (read_as.get("format") == "table"):
         shared = ("variable",) if "variable" in shared else ()
     inherited = {name: read_as[name] for name in shared if read_as.get(name) and not getattr(given, name)}
-    if format != "text" and inherited.get("format") != "table":
+    if inherited.get("format") not in ("table", "entries" if format == "delimited" else "table"):
         inherited.pop("format", None)
+    if format == "text" or ":words" in inherited.get("columns", given.columns):
+        inherited |= {
+            name: read_as[name] for name in ("stop_words", "word_pairs") if read_as.get(name) is not None
+        }
     transpose = _turned(fitted, source) if given.transpose is None else given.transpose
     return replace(given, **inherited, transpose=transpose)
 
 
-def _format(source: Any, given: Reading) -> str:
-    if not (path := path_of(source)):
-        return "parquet" if is_frame(source) else "array"
-    if paths.is_folder(path) and (is_ingested(path) or paths.tenx_files(path)):
-        return "folder"
-    named = given.format not in ("", "entries", "table")
-    return given.format if named else paths.format_of(paths.part_files(path)[0])
+def _holds_records(source: Any) -> bool:
+    """Whether a name says that it is no document."""
+    first = paths.roots(str(source))[0]
+    if paths.is_folder(first):
+        return is_ingested(first)
+    return paths.plain_extension(first) in ("csv", "tsv", *paths.FORMATS)
 
 
 def _turned(fitted: Fitted, source: Any) -> bool:

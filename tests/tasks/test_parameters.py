@@ -46,6 +46,6 @@ def test_the_same_input_may_be_repeated():
 
 
 def test_the_command_refuses_two_inputs_in_one_line(command, tmp_path):
-    done = command("FlexiFaCT", "--data", "a.csv", "--data", "b.csv", "--out", "run", succeeds=False)
-    assert done.stderr == "error: --data is given twice, as a.csv and as b.csv. Give only one.\n"
+    done = command("Transform", "--model", "a", "--model", "b", "--out", "run", succeeds=False)
+    assert done.stderr == "error: --model is given twice, as a and as b. Give only one.\n"
     assert not (tmp_path / "run").exists()

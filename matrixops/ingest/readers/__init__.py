@@ -1,6 +1,7 @@
 """One thin reader for each format. Each is imported when needed, and its library with it."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,13 @@ from matrixops.ingest.source import OpenedInput
 from matrixops.storage.paths import location
 
 IN_MEMORY = "The data"
+STARTS = {
+    "parquet": rb"PAR1\x15",
+    "h5ad": rb"\x89HDF",
+    "mtx": rb"(?is).{0,50}%%matrixmarket",
+    "jsonl": rb'\{\s*"[^\t\n]*(\}\s*\n|$)',
+    "svmlight": rb"(#.*\n)*[-+\d.,]* (qid:\d+ )?\d+:[-+\d.e]+( \d+:|\s*\n[-+\d.,]* \d+:|\s*$)",
+}
 
 
 def path_of(source: Any) -> str | None:
@@ -57,7 +65,13 @@ def open_source(
     except (PermissionError, IsADirectoryError) as error:
         raise Refusal(f"{error.filename or source} cannot be read: {error.strerror}.") from None
     if reading.columns and not {"entries", "table"} & set(opened.setup or ()) and modes is None:
-        raise Refusal(f"--columns is for delimited text and Parquet, and {opened.name} is neither.")
+        raise Refusal(
+            f"--columns is for delimited text, Parquet and JSON lines, and {opened.name} is none of them."
+        )
+    if (reading.word_pairs or reading.stop_words) and opened.stop_words is None:
+        raise Refusal(
+            "--stop-words and --word-pairs are for raw text: --columns id,body:words or --format text"
+        )
     return replace(opened, base=base) if opened.base is None else opened
 
 
@@ -88,20 +102,67 @@ def _open(source: Any, reading: Reading, modes: list[str] | None) -> OpenedInput
     return open_frame(IN_MEMORY, source, reading, modes)
 
 
+def format_of(source: Any, reading: Reading) -> str:
+    """One of --format's kinds of file, or "delimited", "ingested", "10x", "frame" or "array"."""
+    if not (path := path_of(source)):
+        return "frame" if is_frame(source) else "array"
+    if reading.format == "text":
+        return "text"
+    folders = list(filter(paths.is_folder, paths.roots(path)))
+    if any(map(is_ingested, folders)):
+        return "ingested"
+    if any(map(paths.tenx_samples, folders)):
+        return "10x"
+    if reading.format not in ("", "entries", "table"):
+        return paths.FORMATS[reading.format]
+    files = paths.part_files(path, reading.partitions)
+    if (format := paths.format_of(files[0])) != "delimited":
+        return format
+    return next(filter(None, map(_by_contents, files)), "delimited")
+
+
+def files_of(path: str, reading: Reading) -> list[str]:
+    """All that are read, of any input but an ingested one."""
+    if reading.format == "text":
+        return paths.part_files(path, reading.partitions, documents=True)
+    if samples := _samples(path):
+        return [file for files in samples.values() for file in files]
+    return paths.part_files(path, reading.partitions)
+
+
+def _samples(path: str) -> dict[str, list[str]]:
+    """Nothing unless one of the paths is a 10x folder."""
+    found = {root: paths.tenx_samples(root) for root in paths.roots(path)}
+    if not any(found.values()):
+        return {}
+    return {name: files for root, each in found.items() for name, files in (each or {root: [root]}).items()}
+
+
 def _open_path(path: str, reading: Reading, modes: list[str] | None) -> OpenedInput:
-    if paths.is_folder(path) and is_ingested(path):
-        return Ingested.open(path).source()
-    if files := paths.tenx_files(path):
-        return cells.open_tenx(path, files, reading)
-    files = paths.part_files(path)
-    format = paths.format_of(files[0]) if reading.format in ("", "entries", "table") else reading.format
-    if format == "text":
-        format = _by_contents(files[0])
+    if (format := format_of(path, reading)) == "ingested":
+        if len(folders := paths.roots(path)) > 1 or reading.partitions:
+            raise Refusal("The --out of Ingest is read whole and alone. Give the original files instead.")
+        return Ingested.open(folders[0]).source()
+    files = files_of(path, reading)
+    if format in ("10x", "h5ad"):
+        samples = [
+            cells.open_tenx(name, each, reading) if len(each) > 1 else cells.open_hdf5(name, reading)
+            for name, each in (_samples(path) or {file: [file] for file in files}).items()
+        ]
+        return cells.stack(path, samples) if len(samples) > 1 else samples[0]
+    if format in ("text", "svmlight"):
+        from matrixops.ingest.readers.documents import open_documents, open_svmlight
+
+        return (open_documents if format == "text" else open_svmlight)(path, files, reading)
+    if format == "jsonl":
+        from matrixops.ingest.readers.jsonlines import open_json
+
+        return open_json(path, files, reading, modes)
     if format in ("mtx", "tns"):
         from matrixops.ingest.readers.coordinates import open_coordinates
 
         return open_coordinates(path, files, reading, format)
-    if format == "text":
+    if format == "delimited":
         from matrixops.ingest.readers.delimited import open_entries, open_table
 
         return (
@@ -113,18 +174,14 @@ def _open_path(path: str, reading: Reading, modes: list[str] | None) -> OpenedIn
         from matrixops.ingest.readers.columnar import open_parquet
 
         return open_parquet(path, files, reading, modes)
-    if len(files) > 1 and format in ("h5ad", "h5"):
-        return cells.stack(path, [cells.open_hdf5(file, reading) for file in files])
     if len(files) > 1 or paths.compression(files[0]):
         raise Refusal(f"A .{format} input is one uncompressed file, and {path} is not.")
     readers = {"npy": arrays.open_npy, "npz": arrays.open_npz, "mat": arrays.open_mat}
-    return readers.get(format, cells.open_hdf5)(files[0], reading)
+    return readers[format](files[0], reading)
 
 
 def _by_contents(path: str) -> str:
-    """Hadoop's part files have no extension."""
+    """Hadoop's part files have no extension. Nothing for an empty file."""
     with Text(path).open() as file:
-        top = file.read(64)
-    if top.startswith(b"PAR1\x15"):
-        return "parquet"
-    return "mtx" if b"%%matrixmarket" in top.lower() else "text"
+        top = file.read(2**12)
+    return next((format for format, start in STARTS.items() if re.match(start, top)), top and "delimited")

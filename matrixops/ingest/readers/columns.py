@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -15,10 +15,15 @@ import pyarrow.compute as pc
 from matrixops.arrow import to_arrow
 from matrixops.errors import NoValueColumn, Refusal, UnchosenColumns
 from matrixops.ingest import rows
+from matrixops.ingest.labels import absent_ids
+from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.fields import BadRow, require
-from matrixops.ingest.source import Chunk
+from matrixops.ingest.readers.paths import Keys
+from matrixops.ingest.readers.words import count_words, stop_words
+from matrixops.ingest.source import Chunk, OpenedInput
 
-MODIFIERS = ("day", "week", "month", "year", "split")
+MODIFIERS = ("day", "week", "month", "year", "split", "words")
+LINE = -1  # as a column, the number of the line
 # Years, a spreadsheet's day numbers, and dates like 202401 and 20240131.
 DATE_LIKE = ((1900, 2100), (20_000, 75_000), (190001, 210012), (19000101, 21001231))
 CONSTANT = re.compile(r"[-+]?(\d+\.\d*|\.\d+)([eE][-+]?\d+)?")
@@ -27,6 +32,7 @@ CONSTANT = re.compile(r"[-+]?(\d+\.\d*|\.\d+)([eE][-+]?\d+)?")
 def tokens(columns: str) -> list[tuple[str, str]]:
     """The name, position or constant, and the modifier, of each part of --columns."""
     parts = [part.strip() for part in columns.split(",")] if columns else []
+    parts += ["1.0"] * columns.strip().endswith(":words")
     split = [part.rpartition(":") for part in parts]
     return [
         (a.strip(), b) if a and b in MODIFIERS else (part, "")
@@ -62,9 +68,34 @@ class Selection:
     modifiers: list[str]
     value: int | None
     constant: float = 1.0
+    keys: list[tuple[int, str]] = field(default_factory=list)  # the columns that are keys of partitions
+    stop_words: list[str] | None = None  # if a column is text
+    pairs: bool = False
+    mirrored: bool = False  # each line is an edge that goes both ways
 
     @classmethod
     def of(
+        cls, columns: str, header: list[str], width: int, path: str, modes: list[str] | None,
+        keys: list[str], reading: Reading,
+    ) -> "Selection":  # fmt: skip
+        """The `keys` of partitions are further columns, which only their names choose."""
+        keys = [key for key in keys if key.casefold() not in map(str.casefold, header)]
+        named = [*(header or [""] * width), *keys] if keys and (columns or modes) else header
+        found = cls._choose(columns, named, width, path, modes)
+        used = {*found.ids, found.value}
+        if not used & set(range(width)):
+            raise Refusal(f"--columns {columns} names only partitions of {path}. Add a column of its files.")
+        found = replace(
+            found, keys=[(column, key) for column, key in enumerate(keys, width) if column in used]
+        )
+        if "words" not in found.modifiers:
+            return found
+        if len(found.ids) == 1:
+            found = replace(found, ids=[LINE, *found.ids], modifiers=["", "words"])
+        return replace(found, stop_words=stop_words(reading), pairs=bool(reading.word_pairs))
+
+    @classmethod
+    def _choose(
         cls, columns: str, header: list[str], width: int, path: str, modes: list[str] | None
     ) -> "Selection":
         """Given the `modes` of a fit, only its ids, which are found by name where the header has them."""
@@ -76,10 +107,11 @@ class Selection:
             return cls([find(name, header, width, path) for name in names], kinds, None)
         if not columns and (width != 3 or _has_row_numbers(header)):
             raise _unchosen(header, width, path)
-        if len(ids) < 2 or modifier:
+        if (len(ids) < 2 and kinds != ["words"]) or modifier:
             raise Refusal(
                 f"--columns {columns} needs two or more ids and then the value. "
-                f"To give every line the value 1, write --columns {columns},1.0"
+                f"To give every line the value 1, write --columns {columns},1.0\n"
+                f"For raw text, write --columns {columns}:words"
             )
         constant = CONSTANT.fullmatch(value)
         places = [find(name, header, width, path) for name in names]
@@ -90,33 +122,71 @@ class Selection:
             )
         return cls(places, kinds, place, float(value) if constant else 1.0)
 
-    def modes(self, header: list[str]) -> list[str]:
-        return [header[column] if header else "" for column in self.ids]
+    def source(self, name: str, header: list[str], entries: int) -> OpenedInput:
+        names = dict(enumerate(header)) | dict(self.keys) | {LINE: "document"}
+        modes = [
+            "word" if kind == "words" else names.get(n, "")
+            for n, kind in zip(self.ids, self.modifiers, strict=True)
+        ]
+        source = OpenedInput(
+            name, "labels", [None] * len(modes), entries, modes=modes, setup={"entries": asdict(self)}
+        )
+        return replace(source, numbered=LINE in self.ids, stop_words=self.stop_words)
 
-    def chunk(self, columns: dict[int, Any], trim: bool) -> Chunk:
-        lines = len(columns[self.ids[0]])
+    def chunk(self, columns: dict[int, Any], delimiter: str, keys: Keys | None = None) -> Chunk:
+        """`delimiter` is that of the text that the columns come from, if they do."""
+        lines = len(next(iter(columns.values())))
+        for column, key in self.keys:
+            require(np.array([bool(label := (keys or {}).get(key))]), f"its partition has no {key}")
+            columns[column] = to_arrow(np.array([label], object)).take(to_arrow(np.zeros(lines, np.int32)))
         values = np.full(lines, self.constant) if self.value is None else numbers(columns[self.value], False)
         indices: list[np.ndarray] = []
         labels = {}
-        origin = None  # the line of each entry, once lists are split
+        origin = None  # the line of each entry, once a line can have several
         for mode, (column, modifier) in enumerate(zip(self.ids, self.modifiers, strict=True)):
-            array = columns[column] if origin is None else columns[column].take(origin)
+            array = to_arrow(np.arange(lines)) if column == LINE else columns[column]
+            array = array if origin is None else array.take(to_arrow(origin))
+            parents, counts = None, np.ones(1)
             try:
-                if modifier == "split":
-                    array, parents = _split(array)
-                    origin = parents if origin is None else origin[parents]
-                    indices, values = [index[parents] for index in indices], values[parents]
-                codes, labels[mode] = encode(array, modifier, trim)
+                if modifier == "words":
+                    parents, codes, counts, labels[mode] = count_words(
+                        array, self.stop_words or [], self.pairs
+                    )
+                else:
+                    array, parents = _split(array) if modifier == "split" else (array, None)
+                    codes, labels[mode] = encode(array, modifier, delimiter)
             except BadRow as bad:
-                raise BadRow(bad.row if origin is None else int(origin[bad.row]), bad.reason) from None
+                row = bad.row if parents is None else parents[bad.row]
+                raise BadRow(int(row if origin is None else origin[row]), bad.reason) from None
+            if parents is not None:
+                origin = parents if origin is None else origin[parents]
+                indices, values = [index[parents] for index in indices], values[parents] * counts
             indices.append(codes)
         unlisted = 0 if origin is None else lines - int(np.count_nonzero(np.bincount(origin)))
-        return Chunk(rows.entries(indices, values), labels, lines, unlisted)
+        chunk = Chunk(rows.entries(indices, values), labels, lines, unlisted)
+        return _mirrored(chunk) if self.mirrored else chunk
+
+
+def _mirrored(chunk: Chunk) -> Chunk:
+    """Both modes get the ids of both."""
+    (i, j), values = rows.unpack(chunk.block)
+    ends = [to_arrow(each) if isinstance(each, np.ndarray) else each for each in chunk.labels.values()]
+    codes, labels = encode(pa.concat_arrays([each.cast(pa.string()) for each in ends]), "", "")
+    i, j = codes[i], codes[len(ends[0]) + j]
+    indices = [np.append(i, j[i != j]), np.append(j, i[i != j])]
+    return Chunk(
+        rows.entries(indices, np.append(values, values[i != j])), {0: labels, 1: labels}, chunk.lines
+    )
+
+
+def spelt(header: list[str], width: int) -> list[str]:
+    """What to call each column in --columns."""
+    names = enumerate(header or [""] * width, 1)
+    return [name if re.fullmatch(r"[^\W\d]\w*", name) else str(n) for n, name in names]
 
 
 def _unchosen(header: list[str], width: int, path: str) -> Refusal:
-    names = [name if re.fullmatch(r"[^\W\d]\w*", name) else str(n) for n, name in enumerate(header, 1)]
-    example = ",".join([*(names[_has_row_numbers(header) :] or map(str, range(1, width + 1))), "1.0"][:3])
+    example = ",".join([*spelt(header, width)[_has_row_numbers(header) :], "1.0"][:3])
     listed = ", ".join([name or "unnamed" for name in header[:8]] + ["..."] * (len(header) > 8))
     if width < 2:
         return Refusal(f"{path} has one column. If its lines have several fields, name the --delimiter.")
@@ -148,19 +218,26 @@ def table_columns(columns: str, header: list[str], width: int, path: str) -> lis
     return chosen
 
 
-def converter(setup: dict[str, Any], trim: bool) -> Callable[[dict[int, Any]], Chunk]:
+def converter(setup: dict[str, Any], delimiter: str, keys: Keys) -> Callable[[dict[int, Any]], Chunk]:
     if "table" in setup:
-        return partial(_table_chunk, **setup["table"])
-    return partial(Selection(**setup["entries"]).chunk, trim=trim)
+        return partial(_table_chunk, delimiter=delimiter, **setup["table"])
+    return partial(Selection(**setup["entries"]).chunk, delimiter=delimiter, keys=keys)
 
 
-def _table_chunk(columns: dict[int, Any], values: list[int], index: int | None) -> Chunk:
+def _table_chunk(
+    columns: dict[int, Any], values: list[int], index: int | None, further: list[int], delimiter: str
+) -> Chunk:
+    """A row's name is in the column `index`, and goes on in the `further` ones."""
     table = np.stack([numbers(columns[column], True) for column in values], axis=1)
     if index is None:
         return Chunk({"values": table})
-    _require_filled(columns[index], "an id is missing")
-    codes, labels = _encode_strings(columns[index], True)
-    return Chunk({"values": table}, {0: labels.take(to_arrow(codes))})
+    parts = []
+    for column in (index, *further):
+        _require_filled(columns[column], "an id is missing")
+        codes, labels = _encode_strings(columns[column], True, delimiter)
+        parts.append(labels.take(to_arrow(codes)))
+    space = to_arrow(np.array([" "], object))[0]
+    return Chunk({"values": table}, {0: pc.binary_join_element_wise(*parts, space)})
 
 
 def _require_filled(array: Any, reason: str) -> None:
@@ -175,11 +252,11 @@ def numbers(array: Any, gaps: bool) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False) if array.null_count else np.from_dlpack(array)
 
 
-def encode(array: Any, modifier: str, trim: bool) -> tuple[np.ndarray, Any]:
+def encode(array: Any, modifier: str, delimiter: str) -> tuple[np.ndarray, Any]:
     """Codes, and their labels: sorted int64 in NumPy, or Arrow strings, which may repeat."""
     _require_filled(array, "an id is missing")
     if (integers := _integers(array)) is None:
-        codes, labels = _encode_strings(array, trim)
+        codes, labels = _encode_strings(array, bool(delimiter), delimiter)
     else:  # several times faster than hashing their digits
         labels, codes = _distinct(integers)
     if modifier not in ("", "split"):
@@ -217,7 +294,7 @@ def _integers(array: Any) -> np.ndarray | None:
         return None
 
 
-def _encode_strings(array: Any, trim: bool) -> tuple[np.ndarray, Any]:
+def _encode_strings(array: Any, trim: bool, delimiter: str) -> tuple[np.ndarray, Any]:
     encoded = array.dictionary_encode()
     codes, labels = np.from_dlpack(encoded.indices).view(np.int32), encoded.dictionary
     if pa.types.is_floating(labels.type):  # as pandas makes of integers that once had a gap
@@ -226,8 +303,13 @@ def _encode_strings(array: Any, trim: bool) -> tuple[np.ndarray, Any]:
             labels = labels.cast(pa.int64())
     labels = labels.cast(pa.large_string())
     labels = pc.utf8_trim_whitespace(labels) if trim else labels
-    if not (filled := np.from_dlpack(pc.binary_length(labels)) > 0).all():
-        require(filled[codes], "an id is missing")
+    if (absent := absent_ids(labels)).any():
+        require(~absent[codes], "an id is missing")
+    if delimiter and (broken := pc.match_substring(labels, "\n")).true_count:
+        swallows = pc.and_(broken, pc.match_substring(labels, delimiter)).to_numpy(zero_copy_only=False)
+        require(
+            ~swallows[codes], "a quote is not closed on it, so the lines below would become part of an id"
+        )
     return codes, labels
 
 

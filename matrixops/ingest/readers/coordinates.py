@@ -30,6 +30,7 @@ class Header:
     dense: bool = False  # one value a line, the first index running fastest
     valued: bool = True
     mirror: int = 0  # the sign with which an entry also stands across the diagonal
+    by_rows: bool = False  # a dense matrix whose last index runs fastest
 
 
 class Preamble:
@@ -90,7 +91,7 @@ def _tensor(top: Preamble) -> tuple[Header, int | None]:
     shape = top.sizes(modes, f"the sizes of {modes} modes")
     if words == ["sptensor"]:
         return Header(shape), top.sizes(1, "the number of entries")[0]
-    return Header(shape, dense=True), math.prod(shape)
+    return Header(shape, dense=True, by_rows=words == ["matrix"]), math.prod(shape)
 
 
 def open_coordinates(name: str, paths: list[str], reading: Reading, format: str) -> OpenedInput:
@@ -124,7 +125,7 @@ def _dense(source: OpenedInput, header: Header) -> np.ndarray:
             f"{source.name} promises {source.declared:,} values in its header, but holds {len(values):,}."
         )
     if not header.mirror:
-        return values.reshape(shape, order="F")
+        return values.reshape(shape, order="C" if header.by_rows else "F")
     matrix, upper = np.zeros(shape), np.triu_indices(shape[0], header.mirror < 0)
     matrix[upper], matrix.T[upper] = header.mirror * values, values
     return matrix

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,17 @@ from matrixops.ingest.readers.columns import (
     tokens,
 )
 from matrixops.ingest.readers.fields import GAPS, Dialect, number
+from matrixops.ingest.readers.hints import ID_HEADING, check_entries, check_prose, check_table, looks_like_ids
 from matrixops.ingest.readers.lines import Text, estimated_entries
-from matrixops.ingest.readers.sniffing import Top, is_number, is_word
+from matrixops.ingest.readers.paths import keys_of
+from matrixops.ingest.readers.sniffing import GEO_END, GEO_START, Top, is_number, is_word
 from matrixops.ingest.source import Chunk, OpenedInput
 from matrixops.job import reference
 
 
-def _first_top(name: str, paths: list[str], reading: Reading, needed: int) -> Top:
+def _first_top(name: str, paths: list[str], reading: Reading, needed: int, prose: bool = False) -> Top:
     for path in paths:
-        if (top := Top.of(path, reading, needed)).records:
+        if (top := Top.of(path, reading, needed, prose=prose)).records:
             return top
         if any(line.count('"') for line in top.lines[reading.skip_lines :]):
             raise Refusal(f"{path} starts with a quote that is not closed.")
@@ -39,12 +42,12 @@ def open_entries(
 ) -> OpenedInput:
     """Given the `modes` of a fit, only the ids are read."""
     wanted = [token for token, _ in tokens(reading.columns or "1,2,3")][: None if modes is None else -1]
-    names = [token for token in wanted if is_name(token)]
-    needed = max([2, len(names), *(int(token) for token in wanted if token.isdecimal())])
-    top = _first_top(name, paths, reading, needed)
-    named = (
-        _place_of(top, names or [mode for mode in modes or [] if mode]) if reading.header != "no" else None
-    )
+    keys, prose = list(keys_of(name, paths[0])), ":words" in reading.columns
+    names = [token for token in wanted if is_name(token) and token.casefold() not in map(str.casefold, keys)]
+    needed = max([2 - prose, len(names), *(int(token) for token in wanted if token.isdecimal())])
+    top = _first_top(name, paths, reading, needed, prose)
+    sought = names or [mode for mode in modes or [] if mode and mode not in keys]
+    named = _place_of(top, sought) if reading.header != "no" else None
     first = top.after_titles() if named is None else named
     fields = _as_header(top, first)
     if not top.fits(fields):
@@ -53,25 +56,33 @@ def open_entries(
         top.is_numeric(n, first + 1) for n in range(top.width)
     )
     header = fields if reading.header == "yes" or named is not None or (plain and not reading.header) else []
-    selection = Selection.of(reading.columns, header, top.width, top.text.path, modes)
+    check_entries(top, first + bool(header), bool(reading.columns))
+    if modes is None and not reading.format:
+        firsts = [top.column(n, first + 1)[:50] for n in range(top.width)]
+        is_short = all(is_word(field) and len(field.split()) < 4 for field in fields)
+        check_prose(
+            top.text.path, reading.columns, header or fields * (is_short and reading.header != "no"), firsts
+        )
+    selection = Selection.of(reading.columns, header, top.width, top.text.path, modes, keys, reading)
+    if top.lines[0].split()[:2] == ["%", "sym"] and modes is None and selection.ids == [0, 1]:
+        selection = replace(selection, mirrored=True)  # as KONECT marks an undirected graph
     has_header = (
         reading.header == "yes" if reading.header else named is not None or _is_header(top, first, selection)
     )
     header, start = fields if has_header else [], first + has_header
-    if not (reading.columns or reading.format or modes is not None):
+    if is_assumed := not (reading.columns or reading.format or modes is not None):
         _check_not_a_table(top, start)
-    values = [] if selection.value is None else [selection.value]
+    values = [n for n in range(top.width) if n == selection.value]
     types = ["label" if n in selection.ids else "number" if n in values else "" for n in range(top.width)]
     is_chosen = reading.columns or all(top.is_numeric(n, start) for n in values)
     hint = "" if is_chosen else ". Choose the value with --columns, or a constant: --columns 1,2,3,1.0"
     dialect = Dialect(top.delimiter, types, top.decimal(reading, values, start), hint=hint, spare=top.spare)
     if header and not values:  # a value would show a second header, by being no number
         dialect = replace(dialect, header=top.lines[top.records[first][0]])
-    source = OpenedInput(
-        name, "labels", [None] * len(selection.ids), estimated_entries(paths, 2 * top.width + 2)
-    )
-    source.modes = selection.modes(header)
-    source.setup = {"dialect": asdict(dialect), "entries": asdict(selection)}
+    source = selection.source(name, header, estimated_entries(paths, 8 if prose else 2 * top.width + 2))
+    source.could_be_table = is_assumed and top.is_numeric(1, start) and not selection.mirrored
+    source.notes += [f"{name} is an undirected graph, so each edge stands both ways."] * selection.mirrored
+    source.setup["dialect"] = asdict(replace(dialect, field_lines=10**5) if prose else dialect)
     return _with_parts(source, paths, reading, top, first, header)
 
 
@@ -92,12 +103,16 @@ def _place_of(top: Top, names: list[str]) -> int | None:
 
 def _misfit(top: Top, place: int) -> Refusal:
     line, fields = top.records[place]
+    if fields[-1].endswith(":") or sum(not top.fits(each) for _, each in top.records[place:]) > 2:
+        return top.unexpected("the same number of fields on every line")
     reason = f"it has {len(fields)} fields where {top.width} are expected"
     return top.refuse(place, f"{reason}. If it is not data, add --skip-lines {line + 1}")
 
 
 def _is_header(top: Top, first: int, selection: Selection) -> bool:
     fields = top.records[first][1]
+    value = selection.value if selection.value in range(top.width) else None
+    selection = replace(selection, ids=[n for n in selection.ids if 0 <= n < top.width], value=value)
     if any(is_number(fields[n]) for n in selection.ids):
         return False
     others = [row for _, row in top.records[first + 1 :] if top.fits(row) and row != fields]
@@ -150,22 +165,39 @@ def open_table(name: str, paths: list[str], reading: Reading) -> OpenedInput:
         if reading.index
         else 0 not in chosen and _has_index(top, start, header, chosen)
     )
-    if not (values := chosen or list(range(named, top.width))) or (named and 0 in values):
+    texts = list(
+        takewhile(lambda n: n not in chosen and _is_text(top, n, start), range(1, top.width * named))
+    )
+    names = top.column(0, start)
+    further = texts if len(set(names)) < len(names) else []  # otherwise they only describe the row
+    if not (values := chosen or list(range(named + len(texts), top.width))) or (named and 0 in values):
         raise Refusal(
             f"{top.text.path} has no columns of values beside its row names. Check the --delimiter."
         )
-    types = ["label" if named else "", *[""] * (top.width - 1)]
+    check_table(top, start, header, values, bool(chosen))
+    types = ["label" if n in (0, *further) and named else "" for n in range(top.width)]
     for column in values:
         types[column] = "number"
     hint = ". To leave a column out, choose the others, as in --columns 1-4,6"
     dialect = Dialect(
         top.delimiter, types, top.decimal(reading, values, start), gaps=True, hint=hint, spare=top.spare
     )
+    if top.text.head()[1][0].startswith(("!Series_", GEO_START)):
+        dialect = replace(dialect, footer=GEO_END)
     source = OpenedInput(name, "rows", [None, len(values)], estimated_entries(paths, 2), complete=True)
     source.axes = {1: Legend.of([header[column] for column in values])} if header else {}
-    source.setup = {"dialect": asdict(dialect), "table": {"values": values, "index": 0 if named else None}}
+    source.setup = {
+        "dialect": asdict(dialect),
+        "table": {"values": values, "index": 0 if named else None, "further": further},
+    }
     source.notes.append(f"{name} is a table {'with' if named else 'without'} row names.")
+    source.notes += [f"Left out column {n + 1}, which holds text." for n in texts if n not in further]
     return _with_parts(source, paths, reading, top, first, header)
+
+
+def _is_text(top: Top, column: int, start: int) -> bool:
+    fields = top.column(column, start)
+    return any(map(is_word, fields)) and not any(map(is_number, fields))
 
 
 def _is_table_header(top: Top, first: int, fields: list[str]) -> bool:
@@ -199,9 +231,13 @@ def _could_number_columns(top: Top, below: int, fields: list[str]) -> bool:
 def _has_index(top: Top, start: int, header: list[str], chosen: list[int]) -> bool:
     if top.width == 1 or header[:1] == [""] or not top.is_numeric(0, start):
         return top.width > 1
-    if header and not chosen and re.search(r"(?i:^index|^row|\bid|_id)$|I[dD]$", header[0]):
+    if chosen:
+        return False
+    if header and is_word(header[0]) and all(map(is_number, header[1:])):  # as a pivot has its ids
+        return True
+    if (header and ID_HEADING.search(header[0])) or looks_like_ids(top.column(0, start), bool(header)):
         raise Refusal(
-            f"The column {header[0]} of {top.text.path} could name the rows or be data. "
+            f"The column {header[0] if header else 1} of {top.text.path} could name the rows or be data. "
             "Add --index yes or --index no."
         )
     return False
@@ -221,7 +257,11 @@ def _with_parts(
         else:
             skip = _lines_to_skip(Top.of(path, reading, 0, top.delimiter), top, first) if header else 0
         text = replace(top.text, path=path, skip=skip or reading.skip_lines)
-        source.parts += map(asdict, text.parts(splittable=not top.multiline))
+        # Quoted prose is likely to have a line break somewhere, even if there is none at the top.
+        is_one = top.multiline or (source.stop_words is not None and any('"' in line for line in top.lines))
+        source.parts += (
+            asdict(part) | {"keys": keys_of(source.name, path)} for part in text.parts(not is_one)
+        )
     return source
 
 
@@ -237,4 +277,8 @@ def _lines_to_skip(part: Top, top: Top, first: int) -> int:
 
 
 def read_part(setup: dict[str, Any], part: dict[str, Any], size: int) -> Iterator[Chunk]:
-    return Dialect(**setup["dialect"]).read(Text(**part), size, converter(setup, trim=True))
+    dialect, text = (
+        Dialect(**setup["dialect"]),
+        Text(**{name: v for name, v in part.items() if name != "keys"}),
+    )
+    return dialect.read(text, size, converter(setup, dialect.delimiter, part["keys"]))

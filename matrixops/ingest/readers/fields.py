@@ -20,6 +20,7 @@ import pyarrow.csv
 from matrixops.arrow import to_arrow
 from matrixops.errors import Refusal
 from matrixops.ingest.readers.lines import MARK, MAX_LINE, Text, not_text
+from matrixops.ingest.readers.quotes import standard
 
 T = TypeVar("T")
 
@@ -86,14 +87,21 @@ class Dialect:
     hint: str = ""  # for a field that is not a number
     spare: int = 0  # empty fields that usually end a line
     header: str = ""  # a line to refuse, since it shows that files were joined
+    footer: str = ""  # a line to pass over
+    field_lines: int = 1000  # the most that a quoted field is sure to run over
 
     def read(self, text: Text, size: int, convert: Callable[[dict[int, Any]], T]) -> Iterator[T]:
         """`convert` takes Arrow arrays by column. It may raise BadRow, which becomes a Refusal."""
         offset = 0
-        for piece in text.pieces(size, self.quoted):
+        for piece in text.pieces(size, self.field_lines * self.quoted):
             if (line := self._second_header(piece)) is not None:
                 raise refuse_line(text.path, text.lines_before(offset) + line, "it repeats the header")
+            length, piece = len(piece), piece.replace(self.footer.encode(), b"") if self.footer else piece
+            tabs = len(self.types) + self.spare - 1
+            piece, is_regular = standard(piece, self.delimiter, tabs) if self.quoted else (piece, True)
             try:
+                if not is_regular:  # Arrow would drop a stray quote, or let it swallow lines
+                    raise BadRow(0, "")
                 yield convert(self._quickly(piece))
             except (pa.ArrowInvalid, BadRow):
                 try:
@@ -102,7 +110,7 @@ class Dialect:
                     raise refuse_line(text.path, text.lines_before(offset) + bad.row, bad.reason) from None
                 except UnicodeError:
                     raise not_text(text.path, text.encoding) from None
-            offset += len(piece)
+            offset += length
 
     def _second_header(self, piece: bytes) -> int | None:
         if not (header := self.header.encode()) or header not in piece:
@@ -138,10 +146,8 @@ class Dialect:
                 decimal_point=self.decimal or ".",
             ),
         )
-        # Arrow lets a stray quote swallow lines, and keeps the quotes of a field that starts with a space.
-        if quotes and (
-            f'{delimiter} "'.encode() in piece or table.num_rows != piece.strip().count(b"\n") + 1
-        ):
+        # Arrow keeps the quotes of a field that starts with a space.
+        if quotes and f'{delimiter} "'.encode() in piece:
             raise BadRow(0, "")
         columns = {int(name): table[name] for name in types}
         if all(column.null_count for column in columns.values()):  # perhaps a spreadsheet's empty row

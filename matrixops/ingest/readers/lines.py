@@ -99,7 +99,8 @@ class Text:
         starts = list(range(top, size, min(max(size // 8 + 1, 2**20), 2**27)))[1:]
         return [replace(self, start=a, stop=b) for a, b in zip([0, *starts], [*starts, None], strict=True)]
 
-    def pieces(self, size: int, quoted: bool = False) -> Iterator[bytes]:
+    def pieces(self, size: int, quoted: int = 0) -> Iterator[bytes]:
+        """A piece grows by up to `quoted` lines to close a quote."""
         with self.open() as file:
             if self.start:
                 file.seek(self.start - 1)
@@ -110,7 +111,7 @@ class Text:
                 yield piece.removeprefix(mark)
                 mark = b""
 
-    def _piece(self, file: Any, size: int, quoted: bool) -> bytes:
+    def _piece(self, file: Any, size: int, quoted: int) -> bytes:
         size = size if self.stop is None else max(min(size, self.stop - file.tell()), 0)
         if size and self._is_plain:  # finding the line's end first saves a copy
             start = file.tell()
@@ -124,7 +125,7 @@ class Text:
         if quoted and quote in piece and piece.count(quote) % 2:
             rest: list[Any] = []  # a field that runs over several lines stays in one piece
             while (
-                len(rest) < 1000
+                len(rest) < quoted
                 and (self.stop is None or file.tell() < self.stop)
                 and (line := self._line(file))
             ):

@@ -14,9 +14,12 @@ from matrixops.errors import Refusal
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.fields import GAPS, SPACES, BadRow, number, records, refuse_line
 from matrixops.ingest.readers.lines import Text
+from matrixops.ingest.readers.quotes import standard
 
-DELIMITERS = ("\t", ";", ",", "::", "|", SPACES)  # the rarer in a field, the earlier
+DELIMITERS = ("\x01", "\t", ";", ",", "::", "|", SPACES)  # the rarer in a field, the earlier
 NAMED = {"tab": "\t", "\\t": "\t", "space": SPACES, "comma": ",", "semicolon": ";"}
+NAMED |= dict.fromkeys(("\\001", "\\x01", "\\u0001", "^a"), "\x01")  # Hive's
+GEO_START, GEO_END = "!series_matrix_table_begin", "!series_matrix_table_end"
 RECORDS = 2000
 
 Record = tuple[int, list[str]]
@@ -30,6 +33,18 @@ def is_word(field: str) -> bool:
     return field not in GAPS and not is_number(field)
 
 
+def _preamble(text: Text, lines: list[str]) -> int:
+    """The lines above the header, in the formats that say what they are on their first."""
+    if lines and re.fullmatch(r"#1\.2\W*", lines[0]):  # GCT
+        return 2
+    while lines and lines[0].startswith("!Series_"):
+        if found := [n for n, line in enumerate(lines) if line.startswith(GEO_START)]:
+            return found[0] + 1
+        if len(lines) == len(lines := text.head(2 * len(lines))[1]):
+            break
+    return 0
+
+
 @dataclass
 class Top:
     text: Text
@@ -39,13 +54,16 @@ class Top:
     records: list[Record]  # after --skip-lines
 
     @classmethod
-    def of(cls, path: str, reading: Reading, needed: int, delimiter: str = "") -> "Top":
+    def of(cls, path: str, reading: Reading, needed: int, delimiter: str = "", prose: bool = False) -> "Top":
         text, lines = Text(path, reading.encoding).head(reading.skip_lines + 16)
+        skip = max(reading.skip_lines, _preamble(text, lines))
+        lines = lines if skip == reading.skip_lines else text.head(skip + 16)[1]
         delimiter = delimiter or NAMED.get(reading.delimiter.lower(), reading.delimiter)
         if delimiter and (not delimiter.isascii() or set(delimiter) & set('"\r\n')):
             raise Refusal(f"--delimiter takes tab, space or ASCII punctuation, not {delimiter!r}.")
-        body = [""] * reading.skip_lines + lines[reading.skip_lines :]
-        present = [mark for mark in DELIMITERS if mark == SPACES or any(mark in line for line in body)]
+        body = [""] * skip + lines[skip:]
+        present = [mark for mark in DELIMITERS[:-1] if any(mark in line for line in body)]
+        present = present or [","] if prose else [*present, SPACES]
         tops = [cls._split(text, body, mark) for mark in ([delimiter] if delimiter else present)]
         return max(tops, key=lambda top: top._score(needed))
 
@@ -53,7 +71,8 @@ class Top:
     def _split(cls, text: Text, lines: list[str], delimiter: str) -> "Top":
         found: list[Record] = []
         with suppress(BadRow):  # the sample may end inside quotes; the parser refuses what is really wrong
-            for record in islice(records((f"{line}\n" for line in lines), delimiter), RECORDS):
+            mended = standard("\n".join(lines).encode(), delimiter)[0].decode().split("\n")
+            for record in islice(records((f"{line}\n" for line in mended), delimiter), RECORDS):
                 found.append(record)
         widths = Counter(len(fields) for _, fields in found)
         width = max(widths, key=lambda n: (n > 1, widths[n], n), default=0)
@@ -64,7 +83,8 @@ class Top:
     def _score(self, needed: int) -> tuple[bool, bool, float]:
         fitting = [self.fits(fields) for _, fields in self.records if not self._is_comment(fields)]
         share = sum(fitting) / max(len(fitting), 1)
-        return self.width >= needed and share > 0.3, self.width > 1 and share > 0.3, share
+        least = 0.6 if self.delimiter == SPACES else 0.3  # lines of prose often have as many words
+        return self.width >= needed and share > least, self.width > 1 and share > 0.3, share
 
     def fits(self, fields: list[str]) -> bool:
         return len(fields) >= self.width and not any(fields[self.width :])
@@ -90,7 +110,7 @@ class Top:
             filled = [field for field in fields if field]
             if self._is_comment(fields):
                 continue
-            if not any(map(is_word, filled)):
+            if not any(is_word(field.removesuffix(":")) for field in filled):
                 return place
             if len(filled) == 1 < self.width - (not fields[0]) or self._is_above_header(place):
                 continue
@@ -122,6 +142,11 @@ class Top:
 
     def refuse(self, place: int, reason: str) -> Refusal:
         return refuse_line(self.text.path, self.records[place][0], reason)
+
+    def unexpected(self, expected: str) -> Refusal:
+        """For a file about which no hint is sure."""
+        first = "".join(f"\n  {line[:100]}" for line in list(filter(None, self.lines))[:3])
+        return Refusal(f"{self.text.path} should have {expected}. It starts:{first}")
 
     def decimal(self, reading: Reading, columns: list[int], start: int) -> str:
         """The mark, if an option or a value shows it."""

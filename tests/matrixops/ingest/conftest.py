@@ -71,7 +71,7 @@ def load(tmp_path):
 @pytest.fixture
 def write(tmp_path):
     def run(name, contents):
-        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        (path := tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
         return str(path)
 
