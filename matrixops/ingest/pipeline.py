@@ -294,7 +294,7 @@ class Ingestion(Request):
     def _checked(self, matrix: Matrix) -> Matrix:
         if not math.isfinite(matrix.squares):
             raise Refusal(f"The values of {self.source.name} are too small to weight. Scale the data up.")
-        if matrix.squares == 0 and "drop" not in (unknown for _, unknown in self.known.values()):
+        if matrix.squares == 0 and "drop" not in (mode[1] for mode in self.known.values()):
             raise Refusal(
                 f"{self.source.name} holds nothing to factorize: it is empty, or its values are all zero "
                 f"(or too small to square in {matrix.dtype})."

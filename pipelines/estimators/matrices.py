@@ -8,17 +8,28 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from matrixops.errors import Refusal
 from matrixops.ingest import Reading
 from matrixops.ingest.readers.arrays import Labelled
 from pipelines.estimators.base import Estimator, check_unmasked
 from pipelines.results.export.tables import clusters
+from pipelines.serving.frames import frame_of
 
 
 class MatrixEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """X is an array, a sparse array or a data frame, whose labels become `ids_`."""
-        values = self._validate(X, reset=True)
-        self._fit(Labelled(values, _labels(X)), Reading(), values.dtype)
+    def fit(self, X: Any, y: Any = None, feature_names: Any = None) -> Self:
+        """X is an array, a sparse array or a data frame, whose labels become `ids_`.
+
+        `feature_names` are the labels of its columns, or the vectorizer that made it.
+        """
+        values, labels = self._validate(X, reset=True), _labels(X)
+        self._columns = _columns(X)
+        if feature_names is not None:
+            names = getattr(feature_names, "get_feature_names_out", lambda: feature_names)()
+            labels[1] = list(map(str, names))
+            if len(labels[1]) != values.shape[1]:
+                raise Refusal(f"X has {values.shape[1]:,} columns, and feature_names {len(labels[1]):,}.")
+        self._fit(Labelled(values, labels), Reading(), values.dtype)
         self.components_, self.labels_ = self._basis().T, self._labels_from(0)
         self.reconstruction_err_ = self.relative_error_ * math.sqrt(self._fitted.matrix.squares)
         return self
@@ -27,9 +38,25 @@ class MatrixEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimat
         """The non-negative loadings that fit each row best. No row affects another's."""
         check_is_fitted(self)
         values = self._validate(X, reset=False)
+        if self._columns and _columns(X) not in ([], self._columns):  # scikit-learn checks only strings
+            raise Refusal(
+                f"X has other columns than in fit, or in another order: {', '.join(self._columns[:5])}..."
+            )
         with self._in_python_terms(), self._session() as runner:
             new = self._fitted.ingest(runner, values, Reading(), {1: (self._fitted.mode_ids[1], "drop")})
             return self._fitted.fold(runner, new).array(runner.store)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Each row's cluster: its largest loading, or -1 if it has none."""
+        return clusters(np.asarray(self.transform(X))).filled(-1)
+
+    def fit_predict(self, X: Any, y: Any = None, **given: Any) -> np.ndarray:
+        return self.fit(X, y, **given).labels_
+
+    def frame(self, factor: str) -> Any:
+        """A factor as a pandas frame, with the ids as its index."""
+        check_is_fitted(self)
+        return frame_of(self._fitted, factor)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The rows that these loadings stand for."""
@@ -70,6 +97,10 @@ class MatrixEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimat
         tags.input_tags.positive_only = self.model_class.needs.nonnegative
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _columns(X: Any) -> list[str]:
+    return list(map(str, getattr(X, "columns", ())))
 
 
 def _labels(X: Any) -> dict[int, list[str]]:

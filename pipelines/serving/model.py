@@ -27,6 +27,7 @@ from pipelines.models.options import check_range, each_of
 from pipelines.results import loading
 from pipelines.results.fitted import Fitted
 from pipelines.results.reading import run_of
+from pipelines.serving import frames
 from pipelines.serving.lists import Ranking, directions, mode_named
 from pipelines.serving.newcomers import with_newcomers
 from pipelines.serving.reading import new_rows
@@ -141,6 +142,19 @@ class Served(Fitted):
         sources = [None if each is None else source_of(each) for each in each_of(coupled)]
         with _in_python_terms(), _session() as runner:
             return self.over(with_newcomers(self, runner, sources), self.store)
+
+    def frame(self, factor: str) -> Any:
+        """A pandas frame with the ids as its index, and with any names and samples before the components."""
+        return frames.frame_of(self, factor)
+
+    def annotate(self, adata: Any, key: str = "nmf", sample: str | None = None) -> None:
+        """Put the loadings, labels and programs into an AnnData, matched by id.
+
+        For a fit of several samples, `sample` is the column of `adata.obs` that names them, or one's name.
+        """
+        if len(self.mode_ids) > 2:
+            raise Refusal("annotate() is for a model of cells by genes, and this is of a tensor.")
+        frames.annotate(self, self._basis, adata, key, sample)
 
     def _best(
         self, mode: int, scores: Array, top: int, seen: Array, exclude: Iterable[Any], candidates: Any

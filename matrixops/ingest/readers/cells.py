@@ -79,10 +79,12 @@ def open_hdf5(path: str, reading: Reading) -> OpenedInput:
         group = root["matrix" if "matrix" in places else choose(path, reading.variable, places, places)]
         source = _open_matrix(path, group, list(map(int, group["shape"][:][::-1])), turned=True)
         if "features" in group:
-            ids, names, types = (_strings(group["features"], name) for name in ("id", "name", "feature_type"))
+            features = group["features"]
+            ids = _strings(features, "id")
+            names, types = (_strings(features, n) if n in features else [] for n in ("name", "feature_type"))
         else:  # before Cell Ranger 3
             ids, names, types = _strings(group, "genes"), _strings(group, "gene_names"), []
-        source.axes = {0: Legend.of(ids, names), 1: Legend.of(_strings(group, "barcodes"))}
+        source.axes = {0: Legend.of(ids, names or None), 1: Legend.of(_strings(group, "barcodes"))}
     return _as_cells(source, types, reading.variable)
 
 
