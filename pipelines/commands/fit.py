@@ -77,7 +77,10 @@ class ModelTask(ReadingOptions, GoalTask):
         """A run that is there already keeps the defaults of the release that made it."""
         options = options_of(self.model_class)
         for name in self.get_param_names(include_significant=True):
-            if name not in options and name in vars(self.model_class) and name not in vars(Model):
+            is_setting = isinstance(
+                vars(self.model_class).get(name, ()), int | float | str | None
+            )  # no method
+            if is_setting and name not in options and name not in vars(Model):
                 raise Refusal(
                     f"{flag(name)} would not reach {self.model_class.__name__}. "
                     f"Give its field a type, as in `{name}: float = {getattr(self.model_class, name)}`."
