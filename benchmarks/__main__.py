@@ -23,6 +23,7 @@ SUITES = {
     "implicit": "lists:iterations",
     "latency": "lists:latency",
     "ingest": "ingesting:against_mmread",
+    "topics": "topics:against_a_script",
     "tenfold": "scale:tenfold",
     "largest": "scale:largest",
     "matrix-sweeps": "sweeps:matrices",

@@ -127,10 +127,16 @@ class Served(Fitted):
     def transform(self, data: Any, return_ids: bool = False, **reading: Any) -> Any:
         """The loadings of new rows, which are an array, a data frame or a file. A dict is one row.
 
+        A model of raw text takes a list of texts, too.
+
         The further options say how to read them, as the task's do. `return_ids` gives (ids, loadings).
         """
         if isinstance(data, Mapping):
             return self.transform(self._as_row(data), transpose=False)[0]
+        if self.read_as.get("stop_words") is not None and isinstance(data, list):
+            import pyarrow as pa
+
+            data, reading = pa.table({"text": data}), {"columns": "text:words", "transpose": False}
         options: Any = {"transpose": None, **reading}  # None leaves it to the fit
         with _in_python_terms(), _session() as runner:
             new = new_rows(self, runner, source_of(data), Reading(**options))

@@ -257,11 +257,9 @@ def _with_parts(
         else:
             skip = _lines_to_skip(Top.of(path, reading, 0, top.delimiter), top, first) if header else 0
         text = replace(top.text, path=path, skip=skip or reading.skip_lines)
-        # Quoted prose is likely to have a line break somewhere, even if there is none at the top.
-        is_one = top.multiline or (source.stop_words is not None and any('"' in line for line in top.lines))
-        source.parts += (
-            asdict(part) | {"keys": keys_of(source.name, path)} for part in text.parts(not is_one)
-        )
+        # Prose is likely to have a line break somewhere, even if there is none at the top.
+        parts = text.parts(not top.multiline) if source.stop_words is None else text.parts(quoted=True)
+        source.parts += (asdict(part) | {"keys": keys_of(source.name, path)} for part in parts)
     return source
 
 

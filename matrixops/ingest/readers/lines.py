@@ -89,15 +89,29 @@ class Text:
             raise Refusal(f"{self.path} has a line longer than the limit of {format_size(MAX_LINE)}.")
         return line
 
-    def parts(self, splittable: bool = True) -> list["Text"]:
-        """Ranges that can be read side by side. They depend on the file alone, so that a resume agrees."""
+    def parts(self, splittable: bool = True, quoted: bool = False) -> list["Text"]:
+        """Ranges that can be read side by side. They depend on the file alone, so that a resume agrees.
+
+        With `quoted`, it goes through the file to cut only where no quote is open.
+        """
         size = files_at(self.path).status(self.path).size
         if not (self._is_plain and splittable):
             return [self]
         with self.open() as file:
             top = sum(len(self._line(file)) for _ in range(self.skip))
-        starts = list(range(top, size, min(max(size // 8 + 1, 2**20), 2**27)))[1:]
+            starts = list(range(top, size, min(max(size // 8 + 1, 2**20), 2**27)))[1:]
+            if quoted:
+                starts = sorted({self._outside_quotes(file, start) for start in starts} - {size})
         return [replace(self, start=a, stop=b) for a, b in zip([0, *starts], [*starts, None], strict=True)]
+
+    def _outside_quotes(self, file: Any, start: int) -> int:
+        """The first line's start from `start` on at which no quote is open, given that none is now."""
+        quotes = 0
+        while (left := start - file.tell()) > 0:
+            quotes += (file.read(min(left, 2**22)) + self._line(file)).count(b'"')
+        while quotes % 2 and (line := self._line(file)):
+            quotes += line.count(b'"')
+        return file.tell()
 
     def pieces(self, size: int, quoted: int = 0) -> Iterator[bytes]:
         """A piece grows by up to `quoted` lines to close a quote."""

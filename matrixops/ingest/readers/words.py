@@ -1,7 +1,10 @@
 """Raw text as counts of words. A word is two or more letters, digits or marks, in lower case."""
 
+import runpy
 import unicodedata
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,9 +31,9 @@ def stop_words(reading: Reading) -> list[str]:
     elif given == "none":
         return []
     else:
-        from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
-        return sorted(ENGLISH_STOP_WORDS)
+        # Importing scikit-learn for its list would take longer than counting the words of most inputs.
+        package = Path(str(find_spec("sklearn").origin)).parent  # type: ignore[union-attr]
+        texts = list(runpy.run_path(str(package / "feature_extraction/_stop_words.py"))["ENGLISH_STOP_WORDS"])
     return sorted(_in_order(_strings(texts), [])[2].to_pylist())
 
 

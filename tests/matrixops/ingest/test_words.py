@@ -8,6 +8,7 @@ from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 import pipelines
 from matrixops.errors import Refusal
 from matrixops.ingest import Reading, fingerprint, mode_names
+from matrixops.ingest.readers import open_source
 
 TOPICS = [
     ["Oven", "bread,", "the", "FLOUR’s", "rise;", "café—crème", "(yeast)", "a", "220", "well-done"],
@@ -38,6 +39,14 @@ def test_words_are_counted_and_weighted_as_by_scikit_learn(load, tmp_path, kind,
     assert loaded.ids(1) == oracle.get_feature_names_out().tolist()
     assert mode_names(loaded.matrix) == ["document", "word"]
     np.testing.assert_allclose(loaded.array(), expected, rtol=1e-12)
+
+
+def test_a_large_file_is_cut_between_documents(load, write):
+    text = "body\n" + "cat dog\n" * 10_000 + ('"cat\n' + 'fish ""dog""\n' * 2000 + '"\n') * 120
+    path = write("x.csv", text)
+    assert len(open_source(path, Reading("body:words")).parts) > 2
+    counts = load(path, memory=2**22, columns="body:words", **RAW).array()
+    assert counts.tolist() == [[1, 1, 0]] * 10_000 + [[1, 2000, 2000]] * 120
 
 
 def test_words_follow_unicode(load):
@@ -91,6 +100,7 @@ def test_a_model_takes_raw_text_as_it_took_its_own(write, tmp_path):
     pipelines.NMF(data=data, rank=2, tol=1e-9, out=run, **options).run()
     (tmp_path / "stop.txt").unlink()
     F = pipelines.load(run).factors["F"]
+    np.testing.assert_allclose(pipelines.load(run).transform(texts(40)), F, atol=1e-3 * F.max())
     for n, text in enumerate(frame["body"]):
         write(f"docs/{n:02}.txt", text + " unheard")
     for number, new in enumerate([{"data": data}, {"data": str(tmp_path / "docs"), "format": "text"}]):

@@ -6,6 +6,7 @@ import pytest
 from matrixops.ingest.folders import INGESTED
 from matrixops.matrix import Matrix
 from matrixops.storage.hdfs import connect
+from matrixops.storage.paths import files_at
 from matrixops.store import FileStore
 from pipelines import Generate, Ingest
 
@@ -37,4 +38,20 @@ def test_part_files_on_hdfs_are_parsed_by_a_job(hdfs, yarn, tmp_path):
     for root in (hdfs, tmp_path):
         Ingest(data=f"{root}/parts", out=f"{root}/x").run()
     assert yarn.kinds()[0] == "Parse"
+    assert stored_blocks(f"{hdfs}/x") == stored_blocks(tmp_path / "x")
+
+
+def test_raw_text_in_partitions_is_counted_and_filtered_by_jobs(hdfs, yarn, tmp_path):
+    rng, words = np.random.default_rng(0), [f"word{n}" for n in range(300)]
+    for day in (1, 2, 3):
+        text = "body\n" + "".join(f"the {' '.join(rng.choice(words, 9))}\n" for _ in range(40))
+        for root in (hdfs, str(tmp_path)):
+            files_at(root).mkdir(folder := f"{root}/lake/dt=2024-01-0{day}")
+            with files_at(root).create(f"{folder}/part-0.csv") as file:
+                file.write(text.encode())
+    options = {"columns": "body:words", "partitions": "dt<2024-01-03", "keep_columns": 50}
+    for root in (hdfs, tmp_path):
+        (task := Ingest(data=f"{root}/la*", out=f"{root}/x", **options)).run()
+        assert task.announcement().startswith("80 x 50 ")
+    assert {"Parse", "Measure", "Filter"} <= set(yarn.kinds())
     assert stored_blocks(f"{hdfs}/x") == stored_blocks(tmp_path / "x")
