@@ -9,7 +9,7 @@ import xxhash
 
 from matrixops.ingest.folders import INGESTED, is_ingested
 from matrixops.ingest.options import Reading
-from matrixops.ingest.readers import arrays, as_array, files_of, is_frame, path_of, paths
+from matrixops.ingest.readers import arrays, as_array, files_of, is_frame, path_of, paths, samples_of
 from matrixops.storage import blocks
 from matrixops.storage.paths import files_at
 
@@ -29,20 +29,14 @@ def _of_path(source: str, reading: Reading) -> list[str]:
     path, *others = paths.roots(source)
     if others or not (paths.is_folder(path) and is_ingested(path)):
         found = files_of(source, reading)
-        return [_of_file(file) + _said_by_path(source, file, found, reading) for file in found]
+        are_samples = len(samples_of(source)) > 1 or (len(found) > 1 and paths.format_of(found[0]) == "h5ad")
+        if are_samples or reading.format == "text":  # their names end up in ids, as partitions' keys may
+            start = posixpath.commonprefix(found).rfind("/")
+            return [_of_file(file) + file[start:] for file in found]
+        return [_of_file(file) + str(paths.keys_of(source, file) or "") for file in found]
     files, root = files_at(path), f"{path}/{INGESTED}"
     folders = [f"{root}/{name}" for name in ("matrix", "blocks", "ids", "weights")]
     return [_checksum(f"{folder}/{name}") for folder in folders for name in files.names(folder)]
-
-
-def _said_by_path(source: str, file: str, found: list[str], reading: Reading) -> str:
-    """The names of documents, samples and partitions end up in ids."""
-    are_samples = (
-        len(found) > 1 and paths.format_of(file) == "h5ad" or (len(found) > 3 and "barcodes" in found[2])
-    )
-    if reading.format == "text" or are_samples:
-        return file[posixpath.commonprefix([found[0], found[-1]]).rfind("/") :]
-    return "".join(f"/{key}={value}" for key, value in paths.keys_of(source, file).items())
 
 
 def _checksum(block: str) -> str:

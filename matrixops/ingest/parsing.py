@@ -12,7 +12,7 @@ from matrixops.ingest.source import Chunk, OpenedInput
 from matrixops.job import Context, Job, Runner, reference, resolve
 from matrixops.storage import blocks
 from matrixops.storage.blocks import Block
-from matrixops.storage.paths import files_at
+from matrixops.storage.paths import anchor, files_at
 from matrixops.storage.stores import Write
 
 SAMPLES = 64  # cells of each chunk, from which the sort's buckets are drawn
@@ -32,7 +32,7 @@ def parse(runner: Runner, source: OpenedInput, folder: str) -> list[dict[str, An
             inputs={"X": source.blocks} if source.blocks else {},
             arguments=arguments,
             peak=16 * size,
-            on_driver=not files_at(source.name).reaches_cluster,
+            on_driver=not files_at(anchor(source.name)).reaches_cluster,
         )
         runner.run([job])
     elif not runner.store.has(folder):

@@ -36,7 +36,7 @@ from matrixops.ingest.weighting import (
 from matrixops.job import Job, Runner
 from matrixops.matrix import Details, Layout, Matrix
 from matrixops.storage import blocks
-from matrixops.storage.paths import files_at
+from matrixops.storage.paths import anchor, files_at
 from matrixops.storage.scratch import ScratchStore
 from matrixops.storage.stores import Store, Write
 
@@ -178,7 +178,7 @@ class Ingestion(Request):
     def _worker(self, runner: Runner) -> Iterator[Runner]:
         """Data that fits goes through the same jobs in memory, with no files between them."""
         room = Budget(runner.memory).resident
-        remote = self.source.parts and files_at(self.source.name).reaches_cluster
+        remote = self.source.parts and files_at(anchor(self.source.name)).reaches_cluster
         if remote or self.source.entries * (8 + 4 * len(self.source.shape)) > room:
             yield runner
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NotRequired, Self, TypedDict
 
 from matrixops.errors import Refusal, flag
-from matrixops.storage.paths import files_at
+from matrixops.storage.paths import anchor, files_at
 
 # Goes up in each release that changes a default. A run keeps the defaults of the edition that made it.
 EDITION = 2
@@ -41,7 +41,7 @@ class Input:
         try:
             return cls(path, fingerprint(), fingerprint)
         except FileNotFoundError as error:
-            if not files_at(path).exists(path):
+            if error.filename == path or (anchor(path) == path and not files_at(path).exists(path)):
                 return cls(path, None, fingerprint)
             raise Refusal(f"{error.filename or error} does not exist.") from None
 

@@ -28,6 +28,11 @@ def each_location(several: str) -> list[str]:
     return re.split(r", (?=/|\w+://)", several)
 
 
+def anchor(source: str) -> str:
+    """The first location of an input, up to any wildcard. HDFS takes no other as a path."""
+    return re.sub(r"(?s)/?[^/]*[*?[].*", "", each_location(source)[0]) or "/"
+
+
 def locations(paths: Iterable[str | os.PathLike[str]]) -> str:
     """Several as one string, which serves wherever the location of an input does."""
     return ", ".join(map(location, paths))

@@ -44,7 +44,7 @@ def reading_for(fitted: Fitted, source: Any, given: Reading) -> Reading:
         inherited |= {
             name: read_as[name] for name in ("stop_words", "word_pairs") if read_as.get(name) is not None
         }
-    transpose = _turned(fitted, source) if given.transpose is None else given.transpose
+    transpose = _turned(fitted, source, format) if given.transpose is None else given.transpose
     return replace(given, **inherited, transpose=transpose)
 
 
@@ -56,9 +56,9 @@ def _holds_records(source: Any) -> bool:
     return paths.plain_extension(first) in ("csv", "tsv", *paths.FORMATS)
 
 
-def _turned(fitted: Fitted, source: Any) -> bool:
+def _turned(fitted: Fitted, source: Any, format: str) -> bool:
     """As the fit turned its data, unless that was a 10x folder, or Ingest has already turned this."""
-    if (path := path_of(source)) and is_ingested(path) and Ingested.open(path).matrix.details["transposed"]:
+    if format == "ingested" and Ingested.open(paths.roots(str(source))[0]).matrix.details["transposed"]:
         return False
     matrix = fitted.matrix
     by_option = matrix.details["transposed"] and mode_names(matrix) != ["cell", "gene"]

@@ -125,12 +125,12 @@ def files_of(path: str, reading: Reading) -> list[str]:
     """All that are read, of any input but an ingested one."""
     if reading.format == "text":
         return paths.part_files(path, reading.partitions, documents=True)
-    if samples := _samples(path):
+    if samples := samples_of(path):
         return [file for files in samples.values() for file in files]
     return paths.part_files(path, reading.partitions)
 
 
-def _samples(path: str) -> dict[str, list[str]]:
+def samples_of(path: str) -> dict[str, list[str]]:
     """Nothing unless one of the paths is a 10x folder."""
     found = {root: paths.tenx_samples(root) for root in paths.roots(path)}
     if not any(found.values()):
@@ -147,7 +147,7 @@ def _open_path(path: str, reading: Reading, modes: list[str] | None) -> OpenedIn
     if format in ("10x", "h5ad"):
         samples = [
             cells.open_tenx(name, each, reading) if len(each) > 1 else cells.open_hdf5(name, reading)
-            for name, each in (_samples(path) or {file: [file] for file in files}).items()
+            for name, each in (samples_of(path) or {file: [file] for file in files}).items()
         ]
         return cells.stack(path, samples) if len(samples) > 1 else samples[0]
     if format in ("text", "svmlight"):

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 from matrixops.errors import Refusal
-from matrixops.storage.paths import each_location, files_at, on_hdfs
+from matrixops.storage.paths import anchor, each_location, files_at, on_hdfs
 
 COMPRESSIONS = ("gz", "bz2", "xz", "zst")
 FORMATS = {name: name for name in ("mtx", "tns", "npy", "npz", "mat", "parquet", "h5ad", "jsonl", "svmlight")}
@@ -66,10 +66,10 @@ def roots(source: str) -> list[str]:
 
 def _matches(pattern: str) -> Iterator[str]:
     """A file whose own name has a wildcard in it stands for itself."""
-    files, (above, last) = files_at(pattern), posixpath.split(pattern)
+    files, (above, last) = files_at(anchor(pattern)), posixpath.split(pattern)
     if not re.search(r"[*?[]", pattern):
         yield from [pattern] * files.exists(pattern)
-    elif files.exists(pattern):
+    elif not on_hdfs(pattern) and files.exists(pattern):
         yield pattern
     else:
         for folder in filter(is_folder, _matches(above or ".")):
@@ -99,7 +99,9 @@ def part_files(source: str, partitions: str = "", documents: bool = False) -> li
     for folder in () if is_one_file else {posixpath.dirname(root) for root in starts}:
         _check_above(folder)
     found = list(
-        dict.fromkeys(file for root in starts for file in _walk(source, root, conditions, documents))
+        dict.fromkeys(
+            file for root in starts for file in _walk(source, root, conditions, documents, is_root=True)
+        )
     )
     for key, _, _ in conditions:
         if lacking := [file for file in found if key not in keys_of(source, file)]:
@@ -116,31 +118,30 @@ def part_files(source: str, partitions: str = "", documents: bool = False) -> li
     return found
 
 
-def _walk(source: str, path: str, conditions: list[tuple[str, str, str]], documents: bool) -> Iterator[str]:
+def _walk(
+    source: str, path: str, conditions: list[tuple[str, str, str]], documents: bool, is_root: bool = False
+) -> Iterator[str]:
     keys = keys_of(source, path, is_file := not is_folder(path))
     if not all(_holds(keys[key], sign, limit) for key, sign, limit in conditions if key in keys):
         return
+    names, (above, own) = [] if is_file else files_at(path).names(path), posixpath.split(path)
+    # A job that is adding a partition works beside the others, and the filter says which ones are wanted.
+    if own.endswith("._COPYING_") or ("_temporary" in names and all(key in keys for key, _, _ in conditions)):
+        raise Refusal(f"{path} is still being written. Try again when that has ended.")
     if is_file:
         if posixpath.exists(path) and not posixpath.isfile(path):
             raise Refusal(f"{path} is a pipe or a device, and an input is read twice. Save it as a file.")
-        if path.endswith("._COPYING_"):
-            raise Refusal(f"{path} is still being written. Try again when that has ended.")
         yield path
         return
-    _check_no_log(path)
-    # A job that is adding a partition works beside the others, and the filter says which ones are wanted.
-    if "_temporary" in files_at(path).names(path) and all(key in keys for key, _, _ in conditions):
-        raise Refusal(f"{path} is still being written: it holds _temporary. Try again when that has ended.")
+    if not is_root and ("run.json" in names or not (documents or "=" in own)):
+        raise Refusal(
+            f"Among parts there can be only folders such as dt=2024-01-31, and not {path}. "
+            f"If that is --out, choose one outside {above}. Otherwise give a pattern, such as '{above}/*'."
+        )
+    if LOGS.keys() & names:
+        _check_no_log(path)
     for name in _visible(path):
-        inner = f"{path}/{name}"
-        if is_folder(inner) and (
-            files_at(path).exists(f"{inner}/run.json") or not (documents or "=" in name)
-        ):
-            raise Refusal(
-                f"A folder of parts can hold only partitions such as dt=2024-01-31, and not {inner}. "
-                f"If that is --out, choose one outside {path}. Otherwise give a pattern, such as '{path}/*'."
-            )
-        yield from _walk(source, inner, conditions, documents)
+        yield from _walk(source, f"{path}/{name}", conditions, documents)
 
 
 def _check_above(folder: str) -> None:

@@ -140,3 +140,11 @@ def test_several_paths_are_one_input(command, tmp_path):
     ):
         task.run()
         assert task.complete() and "2 x 2 with 3 entries" in task.announcement()
+
+
+def test_what_is_missing_is_named(tmp_path):
+    lake, out = save(tmp_path / "lake"), str(tmp_path / "out")
+    with pytest.raises(Refusal, match=r"lake/x\* does not exist"):
+        pipelines.Ingest(data=f"{lake}/x*", out=out).run()
+    with pytest.raises(Refusal, match="^/nowhere.csv does not exist"):
+        pipelines.Ingest(data=f"{lake}/dt*", names="/nowhere.csv", out=out).run()

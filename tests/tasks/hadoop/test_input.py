@@ -53,5 +53,8 @@ def test_raw_text_in_partitions_is_counted_and_filtered_by_jobs(hdfs, yarn, tmp_
     for root in (hdfs, tmp_path):
         (task := Ingest(data=f"{root}/la*", out=f"{root}/x", **options)).run()
         assert task.announcement().startswith("80 x 50 ")
+    both = [f"{hdfs}/lake/dt=2024-01-0{day}" for day in (1, 2)]
+    (task := Ingest(data=both, columns="dt,body:words", column_entries="1", out=f"{tmp_path}/y")).run()
+    assert task.announcement().startswith("2 x ")
     assert {"Parse", "Measure", "Filter"} <= set(yarn.kinds())
     assert stored_blocks(f"{hdfs}/x") == stored_blocks(tmp_path / "x")
