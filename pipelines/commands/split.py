@@ -8,9 +8,10 @@ from functools import partial
 import luigi
 
 from matrixops.arrow import to_arrow
-from matrixops.errors import Refusal
+from matrixops.errors import Refusal, flag
 from matrixops.ingest import Needs, Reading, fingerprint, ingest, mode_names
 from matrixops.ingest.legends import headings_of
+from matrixops.ingest.options import LIMITS, PATTERNS
 from matrixops.ingest.preview import with_value
 from matrixops.ingest.splitting import Batch, by_chance, by_time, with_time
 from matrixops.matrix import Layout
@@ -57,6 +58,9 @@ class Split(ReadingOptions, GoalTask):
             raise Refusal("--time names the column for --by time. Add that, or leave it out.")
         check_range("seed", self.seed, 0, 2**63 - 1)
         path, reading = self.path_of("data"), self.reading()
+        filters = [flag(name) for name in (*LIMITS, *PATTERNS, "keep_columns") if getattr(reading, name)]
+        if filters and self.by == "time":
+            raise Refusal(f"--by time takes every line, so it has no {filters[0]}. Give that to the fit.")
         settings = reading.settings | {name: getattr(self, name) for name in ("by", "test", "time", "seed")}
         source = Input.of(path, partial(fingerprint, path, reading))
         return Identity("Split", settings, {"data": source}, Reading().settings)

@@ -89,6 +89,7 @@ def test_the_parts_of_a_tensor_need_no_columns(split, fit, tmp_path):
         ({"test": 20.0}, "--test is a share"),
         ({"by": "time"}, "Name its times with --time"),
         ({"by": "time", "time": "when"}, "no column 'when'"),
+        ({"by": "time", "row_entries": "5"}, "no --row-entries"),
         ({"time": "when"}, "for --by time"),
         ({"test": 1e-9}, "No entry is left to test on"),
     ],
