@@ -16,6 +16,7 @@ PAGE = ROOT / "docs" / "performance.md"
 SUITES = {
     "iterations": "iterations:iterations",
     "estimators": "fits:estimators",
+    "divergences": "fits:divergences",
     "commands": "fits:commands",
     "ratings": "ratings:against_peers",
     "movielens": "ratings:movielens",

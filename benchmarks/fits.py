@@ -63,6 +63,21 @@ def estimators(folder: Path, size: float) -> Iterator[Row]:
         yield row
 
 
+def kl_ours(model: str, path: str, rank: int, folder: str) -> tuple[float, float]:
+    from pipelines import estimators
+
+    X, make = read(path), partial(getattr(estimators, model), rank, loss="kl", threads=THREADS)
+    make(max_iter=2, tol=0).fit(X)
+    return _measure(lambda: make(out=tempfile.mkdtemp(dir=folder)).fit(X).history_[-1])
+
+
+def divergences(folder: Path, size: float) -> Iterator[Row]:
+    for model, name, path in ("CP", "enron", public("enron/enron.tns")), ("NMF", "pbmc", public(PBMC)):
+        ours, peer = call(kl_ours, model, path, 10, folder).value, call(peers.kl_fit, model, path, 10).value
+        row = {"Model": model, "Input": name, "k": 10, "Ours, s": ours[0], "Divergence": ours[1]}
+        yield row | {"Peer, s": peer[0], "Its divergence": peer[1], "Ratio": peer[0] / ours[0]}
+
+
 def commands(folder: Path, size: float) -> Iterator[Row]:
     cases = [
         ("tiny", save(folder / "tiny", documents(200, 500, 4, 30)), 4, {}),

@@ -1,6 +1,7 @@
 """The other libraries, used as their own documentation shows. Each is imported only when it runs."""
 
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +66,7 @@ def tri_iteration(path: str, rank: int, _: object) -> float:
     return statistics.median(timed(iterate) for _ in range(3))
 
 
-def _cp_als(path: str, rank: int) -> Callable[..., Any]:
+def _tensor(path: str) -> Any:
     import pyttb
 
     X = read(path)
@@ -74,6 +75,13 @@ def _cp_als(path: str, rank: int) -> Callable[..., Any]:
     else:
         tensor = pyttb.sptensor(np.stack(X.coords, axis=1).astype(int), X.data[:, None], X.shape)
     np.random.seed(0)
+    return tensor
+
+
+def _cp_als(path: str, rank: int) -> Callable[..., Any]:
+    import pyttb
+
+    tensor = _tensor(path)
     return lambda **options: pyttb.cp_als(tensor, rank, printitn=0, **options)
 
 
@@ -94,6 +102,21 @@ def nmf_fit(path: str, rank: int) -> Callable[[], float]:
     X = read(path)
     norm = np.linalg.norm(X if isinstance(X, np.ndarray) else X.data)
     return lambda: NMF(rank, random_state=0).fit(X).reconstruction_err_ / norm
+
+
+def kl_fit(model: str, path: str, rank: int) -> tuple[float, float]:
+    """The seconds and the divergence of one default fit, which is too slow to repeat."""
+    import pyttb
+    from sklearn.decomposition import NMF
+
+    X = _tensor(path) if model == "CP" else read(path)
+    started = time.perf_counter()
+    if model == "CP":
+        fit = pyttb.cp_apr(X, rank, printitn=0)[0]
+        seconds, P, x = time.perf_counter() - started, fit.full().data, X.vals.ravel()
+        return seconds, float((x * np.log(x / P[tuple(X.subs.T)]) - x).sum() + P.sum())
+    fit = NMF(rank, beta_loss="kullback-leibler", solver="mu", random_state=0).fit(X)
+    return time.perf_counter() - started, float(fit.reconstruction_err_**2 / 2)
 
 
 def nmf_script(path: str, rank: int, out: str) -> float:

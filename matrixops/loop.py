@@ -51,7 +51,9 @@ def _cut(
     factors: Factors, updated: Factors, objective: Expr, lags: bool, carries: bool, limits: Limits
 ) -> Loop:
     outputs = lower({**updated, OBJECTIVE: objective}, limits)
-    carried = _sums_of_old_factors([outputs[name] for name in factors]) if carries else {}
+    # Small results are made last, so their sums can wait for a pass of their own iteration.
+    talls = [outputs[name] for name in factors if not outputs[name].is_small]
+    carried = _sums_of_old_factors(talls) if carries else {}
     following = rewrite(carried, {factor.key: outputs[name] for name, factor in factors.items()})
     outputs = _read(outputs | following, carried)
     fixed = fixed_parts(outputs)

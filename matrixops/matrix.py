@@ -42,6 +42,8 @@ class Details(TypedDict, total=False):
     chosen_from: int  # the columns before --keep-columns
     positions: list[int]  # the size before any filter, of a mode that had no ids
     samples: list[str]  # the names of those that were joined, with which the ids of their rows start
+    unmeasured: list[int]  # known columns that an input which declares its own does not have
+    withheld: int  # the seed of the pattern of cells that were held out, and so are missing
     read_as: dict[str, Any]  # the reading options that new data for a model of this matrix inherits
 
 

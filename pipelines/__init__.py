@@ -12,6 +12,7 @@ from pipelines.commands.select_rank import SelectRank as SelectRank
 from pipelines.commands.similar import Similar as Similar
 from pipelines.commands.split import Split as Split
 from pipelines.commands.transform import Transform as Transform
+from pipelines.models.consensus import ConsensusNMFModel
 from pipelines.models.convex import ConvexNMFModel
 from pipelines.models.cp import CPModel
 from pipelines.models.flexifact import FlexiFaCTModel
@@ -24,6 +25,10 @@ from pipelines.serving.model import load as load
 
 class NMF(Fit):
     model_class = NMFModel
+
+
+class ConsensusNMF(Fit):
+    model_class = ConsensusNMFModel
 
 
 class ConvexNMF(Fit):

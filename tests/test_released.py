@@ -144,7 +144,7 @@ def test_a_setting_that_a_run_lacks_takes_the_value_that_its_release_used(name):
 
 
 def test_a_changed_default_leaves_old_runs_going_and_applies_to_new_ones(monkeypatch):
-    monkeypatch.setattr(NMFModel, "former", {1: {"init": "nndsvd"}})
+    monkeypatch.setattr(NMFModel, "former", {1: NMFModel.former[1] | {"init": "nndsvd"}})
     monkeypatch.setitem(NMFModel.__init__.__kwdefaults__, "init", "random")
     assert_as_released(run(f"{FITS['nmf']} {SHORT}", "nmf-killed-fused"), "nmf-undisturbed", 1e-8)
     assert run(FITS["nmf"], "new").summary["settings"]["init"] == "random"

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from matrixops.algorithms.mttkrp import mttkrp
-from matrixops.algorithms.quadratic import Space, Terms, minimise
+from matrixops.algorithms.observed import Cells
+from matrixops.algorithms.quadratic import Space, Terms, Weights, minimise, solve_rows
 from matrixops.algorithms.scaling import solve
-from matrixops.arrays import frozen
-from matrixops.expressions import Expr, rowwise, stored
+from matrixops.expressions import Expr, rowwise, stored, transposed
 from matrixops.ingest import rows
 from matrixops.kernels.compiling import kernel
 from matrixops.kernels.rows import Piece, Tiles, batch_bytes, rows_at, to_block
 
 Array = np.ndarray
-Weights = float | list[float]  # for all components, or for each
 
 NEWTON_STEPS = 100
 NEWTON_TOL = 1e-13  # of the decrease that a step promises, relative to the row's sum
@@ -40,35 +39,29 @@ def least_squares(
     return solved.astype(dtype)
 
 
-def least_divergence(X: Expr, G: Expr, l1: Weights = 0, l2: Weights = 0) -> Expr:
-    """Minimises D(x || f G^T) + l1 f + l2 f^2 / 2 over f >= 0."""
-    shape = (X.shape[0], G.shape[1])
-    return rowwise(divergence_rows, X, G, G.sum(0), shape=shape, symbol="solve({})", whole=(1,), l1=l1, l2=l2)
+def least_divergence(cells: Cells, others: Sequence[Expr], l1: Weights = 0, l2: Weights = 0) -> Expr:
+    """Minimises D(x || f B^T) + l1 f + l2 f^2 / 2 over f >= 0."""
+    shape, whole = (cells.X.shape[0], others[0].shape[1]), tuple(range(2, len(others) + 2))
+    sums = cells.sums([stored("new", shape, others[0].dtype), *others], 0)
+    return rowwise(
+        divergence_rows, cells.X, sums, *others, shape=shape, symbol="solve({})", whole=whole, l1=l1, l2=l2
+    )
+
+
+def least_listed_squares(
+    X: Expr, others: Sequence[Expr], nonnegative: bool, l1: Weights = 0, l2: Weights = 0
+) -> Expr:
+    """least_squares() where absent cells are missing."""
+    rank = int(others[0].shape[1])
+    terms = {"l1": l1, "l2": l2, "l2_each": 0.0, "nonnegative": nonnegative, "simplex": False}
+    lists = {name: np.broadcast_to(value, rank).tolist() for name, value in terms.items()}
+    return least_observed_squares(transposed(X.T) if X.kind == "view" else X, others, rank, **lists, mean=0)
 
 
 def least_observed_squares(X: Expr, others: Sequence[Expr], rank: int, **options: Any) -> Expr:
     """Like least_squares(), over each row's entries only. The options are those of observed_rows()."""
     shape, whole = (X.shape[0], rank + (others[0].shape[1] != rank)), tuple(range(1, len(others) + 1))
     return rowwise(observed_rows, X, *others, shape=shape, symbol="solve({})", whole=whole, **options)
-
-
-def _terms(size: int, l1: Weights, l2: Weights, nonnegative: bool | list[bool]) -> Terms:
-    return Terms(*(np.full(size, each, np.float64) for each in (l1, l2, np.where(nonnegative, 0, -np.inf))))
-
-
-def solve_rows(target: Array, gram: Array, **options: Any) -> Array:
-    terms, out = _terms(len(gram), **options), np.empty(target.shape)
-    _solve_rows(gram + np.diag(terms.l2), frozen(target), terms, out, Space.of(len(gram)))
-    return out
-
-
-@kernel
-def _solve_rows(H: Array, target: Array, terms: Terms, out: Array, space: Space) -> None:
-    b = np.empty(len(H))
-    for i in range(len(out)):
-        for t in range(len(b)):
-            b[t] = target[i, t]
-        minimise(H, b, terms, out[i], space)
 
 
 def _batches(X: Piece, others: Sequence[Tiles], width: int) -> Iterator[tuple[slice, Array, Array, Array]]:
@@ -91,7 +84,7 @@ def observed_rows(
     unknowns to their `centres`, which must be 0 for those that are constrained.
     """
     first = next(iter(others[0])).rows
-    terms, out = _terms(len(l1), l1, l2, nonnegative), np.zeros((rows.height(to_block(X)), len(l1)))
+    terms, out = Terms.of(len(l1), l1, l2, nonnegative), np.zeros((rows.height(to_block(X)), len(l1)))
     each, summing = np.array(l2_each, np.float64), np.array(simplex, np.float64)
     for span, indptr, values, design in _batches(X, others, first.shape[1]):
         values -= mean + design[:, len(l1) :].sum(axis=1)
@@ -133,17 +126,21 @@ def _observed_rows(
                 out[i, t] += simplex[t]
 
 
-def divergence_rows(X: Piece, G: Tiles, sums: Array, l1: Weights, l2: Weights) -> Array:
-    rank = sums.size
-    terms, out = _terms(rank, sums[0] + l1, l2, True), np.zeros((rows.height(to_block(X)), rank))
-    for span, indptr, values, design in _batches(X, [G], rank):
-        values[~design.any(axis=1)] = 0  # no loadings can explain an entry in a column that G leaves empty
-        _divergence_rows(indptr, values, design, terms, out[span], Space.of(rank))
+def divergence_rows(X: Piece, sums: Array, *others: Tiles, l1: Weights, l2: Weights) -> Array:
+    """`sums` are those of B's columns: one row for all, or one for each."""
+    rank = sums.shape[1]
+    terms, out = Terms.of(rank, 0, l2, True), np.zeros((rows.height(to_block(X)), rank))
+    costs = out + sums + l1
+    for span, indptr, values, design in _batches(X, others, rank):
+        values[~design.any(axis=1)] = 0  # no loadings can explain an entry in a column that B leaves empty
+        _divergence_rows(indptr, values, design, costs[span], terms, out[span], Space.of(rank))
     return out.astype(sums.dtype, copy=False)
 
 
 @kernel
-def _divergence_rows(indptr: Array, values: Array, G: Array, terms: Terms, out: Array, space: Space) -> None:
+def _divergence_rows(
+    indptr: Array, values: Array, G: Array, costs: Array, terms: Terms, out: Array, space: Space
+) -> None:
     """Newton's method: each step goes towards the minimum, over f >= 0, of a quadratic model."""
     rank = out.shape[1]
     H, b, aim = np.empty((rank, rank)), np.empty(rank), np.empty(rank)
@@ -155,6 +152,7 @@ def _divergence_rows(indptr: Array, values: Array, G: Array, terms: Terms, out: 
         if total == 0:
             continue
         for t in range(rank):
+            terms.l1[t] = costs[i, t]
             f[t] = total / rank / terms.l1[t] if terms.l1[t] > 0 else 0
         for _ in range(NEWTON_STEPS):
             _times(A, f, p)

@@ -7,11 +7,12 @@ import numpy as np
 
 from matrixops import arrays
 from matrixops.arrays import frozen
-from matrixops.expressions import Expr, rowwise, summed
+from matrixops.expressions import Expr, at_entries, rowwise, summed
 from matrixops.kernels import products
 from matrixops.kernels.compiling import kernel
+from matrixops.kernels.entrywise import divide
 from matrixops.kernels.rows import Sparse, Tile, Tiles, batch_bytes, row_of_entries, rows_at
-from matrixops.kernels.vectors import Lanes, load, store, zero
+from matrixops.kernels.vectors import Lanes, load, store, total, zero
 
 Array = np.ndarray
 
@@ -30,6 +31,28 @@ def mttkrp(X: Expr, factors: Sequence[Expr], mode: int) -> Expr:
     return summed(
         scatter, X, *others, shape=shape, symbol=symbol, whole=tuple(range(2, len(factors))), mode=mode
     )
+
+
+def fitted(X: Expr, factors: Sequence[Expr], under: bool = False) -> Expr:
+    """The sum of the factors' outer products where X has entries, or with `under`, X over that."""
+    if len(factors) == 2:
+        return X / (factors[0] @ factors[1].T) if under else at_entries(X, *factors)
+    whole, symbol = tuple(range(2, len(factors) + 1)), "({} / fit)" if under else "fit"
+    return rowwise(sample, X, *factors, shape=X.shape, symbol=symbol, whole=whole, under=under)
+
+
+def sample(X: Sparse, U: Array, *others: Tiles, under: bool) -> Sparse:
+    out = np.zeros(len(X.values), U.dtype)
+    if (factors := _broadcast(others)) is not None:
+        for column, width, _ in products.strips(U):
+            _sample(X.indptr, X.indices, frozen(U), factors, out, column, width)
+    else:
+        owners, count = row_of_entries(X.indptr), max(batch_bytes(others) // U[0].nbytes, 1)
+        for batch in (slice(start, start + count) for start in range(0, len(out), count)):
+            out[batch] = reduce(np.multiply, map(rows_at, X.indices[batch].T, others), U[owners[batch]]).sum(
+                1
+            )
+    return X.with_values(divide(X.values, out) if under else out)
 
 
 def gather(X: Sparse, *others: Tiles) -> Array:
@@ -67,6 +90,19 @@ def _add_streamed(out: Tile, target: Array, values: Array, factors: list[tuple[A
         rows = reduce(np.multiply, (rows_at(indices[batch], tiles) for indices, tiles in factors))
         one_each = Sparse(*map(frozen, (np.arange(len(batch) + 1), target[batch], values[batch])))
         products.scatter(out, one_each, rows)
+
+
+@kernel
+def _sample(
+    indptr: Array, indices: Array, U: Array, factors: tuple[Array, ...], out: Array, column: int, width: Lanes
+) -> None:
+    for i in range(len(U)):
+        row = load(U, i, column, width)
+        for p in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
+            term = row
+            for other in range(len(factors)):
+                term = term * load(factors[other], indices[p, other], column, width)
+            out[p] += total(term)
 
 
 @kernel

@@ -4,13 +4,15 @@ Coordinate descent finds which entries are zero, and Newton steps settle the oth
 where components resemble each other. The result depends on H and b only, so rows cannot affect each other.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from matrixops.arrays import frozen
 from matrixops.kernels.compiling import kernel
 
 Array = np.ndarray
+Weights = float | list[float]  # for all entries of x, or for each
 
 TOL = 1e-10  # of the largest move in a sweep, relative to the first
 DEPENDENT = 1e-11  # a pivot this small, relative to its diagonal, adds no direction
@@ -25,6 +27,10 @@ class Terms(NamedTuple):
     l2: Array  # for the caller to add to the diagonal of H
     floor: Array  # 0 or -inf
 
+    @classmethod
+    def of(cls, size: int, l1: Weights, l2: Weights, nonnegative: bool | list[bool]) -> Self:
+        return cls(*(np.full(size, each, np.float64) for each in (l1, l2, np.where(nonnegative, 0, -np.inf))))
+
 
 class Space(NamedTuple):
     """What a solve may scribble on."""
@@ -37,6 +43,52 @@ class Space(NamedTuple):
     @classmethod
     def of(cls, size: int) -> Self:
         return cls(np.empty(size), np.empty(size), np.empty(size, np.int64), np.empty((size, size)))
+
+
+def solve_rows(target: Array, gram: Array, **options: Any) -> Array:
+    terms, out = Terms.of(len(gram), **options), np.empty(target.shape)
+    _solve_rows(gram + np.diag(terms.l2), frozen(target), terms, out, Space.of(len(gram)))
+    return out
+
+
+@kernel
+def _solve_rows(H: Array, target: Array, terms: Terms, out: Array, space: Space) -> None:
+    b = np.empty(len(H))
+    for i in range(len(out)):
+        for t in range(len(b)):
+            b[t] = target[i, t]
+        minimise(H, b, terms, out[i], space)
+
+
+def each_row(start: Array, target: Array, triangles: Array, sweeps: int, **options: Any) -> Array:
+    """Each row has the lower triangle of its own H. With `sweeps`, only so many are made, from `start`."""
+    size, out = start.shape[1], start.astype(np.float64)
+    _each_row(frozen(triangles), frozen(target), Terms.of(size, **options), sweeps, out, Space.of(size))
+    return out
+
+
+@kernel
+def _each_row(triangles: Array, target: Array, terms: Terms, sweeps: int, out: Array, space: Space) -> None:
+    size = out.shape[1]
+    H, b, slope = np.empty((size, size)), np.empty(size), space.slope
+    for i in range(len(out)):
+        for t in range(size):
+            for r in range(t + 1):
+                H[t, r] = H[r, t] = triangles[i, t * (t + 1) // 2 + r]
+            H[t, t] += terms.l2[t]
+            b[t] = target[i, t]
+        if not sweeps:
+            minimise(H, b, terms, out[i], space)
+            continue
+        for t in range(size):
+            slope[t] = -b[t]
+            for r in range(size):
+                slope[t] += H[t, r] * out[i, r]
+        for _ in range(sweeps):
+            _sweep(H, terms, out[i], slope)
+        for t in range(size):
+            if H[t, t] == 0:  # no entry says anything about it
+                out[i, t] = 0
 
 
 @kernel

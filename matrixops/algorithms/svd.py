@@ -10,7 +10,7 @@ from matrixops.algorithms.scaling import lengths, signs
 from matrixops.expressions import Expr, maximum, rowwise, sqrt, uniform
 
 OVERSAMPLING = 10
-PASSES = 3
+PASSES = 4  # with fewer, close singular values mix, and text often starts in a poor basin
 
 
 class SVD(NamedTuple):

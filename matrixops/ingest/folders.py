@@ -54,6 +54,7 @@ class Ingested:
             modes=legends.mode_names(matrix),
             axes={mode: legend for mode, legend in found.items() if len(legend)},
             complete=matrix.details["complete"],
+            declares="gene" in legends.mode_names(matrix),
         )
 
     def verify(self) -> None:

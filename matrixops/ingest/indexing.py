@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ class Indexing:
     shared: list[int]  # known ids that the input has too
     heaviest: int = 0  # the entries of the largest bucket, as a sample has it
     thinned: bool = False  # some indices are left out by their names
+    unmeasured: list[int] = field(default_factory=list)  # see Details
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Indexer:
             )
         order = [1, 0] if swapped else list(range(len(sizes)))
         dropped, shared = [0] * len(sizes), [0] * len(sizes)
-        thinned = False
+        thinned, unmeasured = False, []
         for final, mode in enumerate(order):
             if final in known:
                 count = len((wanted := KnownMode(*known[final])).ids)
@@ -88,6 +89,9 @@ class Indexer:
                 if moved is not None:
                     dropped[final] = int((moved < 0).sum())
                     shared[final] = int(((moved >= 0) & (moved < count)).sum())
+                if final == 1 and (source.complete or source.declares):
+                    measured = np.arange(shared[final]) if moved is None else moved
+                    unmeasured = np.setdiff1d(np.arange(count), measured).tolist()
             elif (kept := self._kept(axes[mode], mode, final, reading)).all():
                 continue
             else:
@@ -113,7 +117,7 @@ class Indexer:
         labelled = source.kind == "labels"
         return Indexing(
             shape, present, dropped, swapped, labelled, base, list(positions), chunks, shuffled, buckets,
-            shared, heaviest, thinned,
+            shared, heaviest, thinned, unmeasured,
         )  # fmt: skip
 
     def _kept(self, legend: Legend, mode: int, final: int, reading: Reading) -> np.ndarray:

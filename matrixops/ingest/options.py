@@ -127,3 +127,4 @@ class Needs:
     absent: Literal["zero", "missing", "undecided"] = "zero"
     tensors: bool = False
     pairs: bool = False  # two ids with no value will do, and count as 1
+    blanks_are_zeros: bool = False  # otherwise a table's blank is refused, where absent cells are zeros

@@ -55,7 +55,15 @@ class Request:
             0 if self.needs.nonnegative or weighting == "lognorm" or self.reading.keep_columns else -highest
         )
         absent = "zero" if weighting or self.chooses else self.needs.absent
-        return ValuePolicy(absent, self.source.complete, weighting, lowest, highest, self.chooses)
+        return ValuePolicy(
+            absent,
+            self.source.complete,
+            weighting,
+            lowest,
+            highest,
+            self.chooses,
+            self.needs.blanks_are_zeros,
+        )
 
     def given(self, *options: str) -> str:
         """The first of these options that is given."""
@@ -98,6 +106,7 @@ class Request:
             "repeats": self.policy.absent != "zero" and duplicates > 0,
             "dropped": indexing.dropped,
             "shared": indexing.shared,
+            "unmeasured": indexing.unmeasured,
             "read_as": {name: getattr(self.reading, name) for name in MEANINGS}
             | {"stop_words": self.source.stop_words, "word_pairs": bool(self.reading.word_pairs)}
             | {"base": indexing.base if self.source.base is None else None},
@@ -113,9 +122,8 @@ class Request:
         places = places[::-1] if self.transpose else places  # as the file has them
         where = ", ".join(map(" ".join, zip(modes, places, strict=True)))
         if math.isnan(value):
-            remedy = "Fill it in or leave it out" + (
-                "; FlexiFaCT takes gaps." if self.source.complete else "."
-            )
+            choices = "Fill it in, give NMF or CP --absent zero or --absent missing, or use FlexiFaCT."
+            remedy = choices if self.source.complete else "Fill it in or leave it out."
         elif math.isinf(value):
             remedy = "It is infinite: correct it or leave it out."
         elif value < 0 == self.policy.lowest:

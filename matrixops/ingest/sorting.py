@@ -24,6 +24,7 @@ class ValuePolicy:
     lowest: float  # the range of values that can be accepted
     highest: float
     chooses: bool = False  # whether only some columns will be kept
+    blanks_are_zeros: bool = False
 
     def needs_sparse(self, shape: list[int]) -> bool:
         return len(shape) > 2 or self.absent == "missing" or bool(self.weighting) or self.chooses
@@ -175,6 +176,8 @@ def _packed(pieces: list[Block], offsets: list[int], height: int) -> Block:
 
 def _settle(context: Context, bucket: int, block: Block, duplicates: int = 0) -> None:
     policy, shape = ValuePolicy(**context.arguments["policy"]), _indexing(context).shape
+    if policy.blanks_are_zeros and policy.complete:
+        block = block | {"values": np.where(np.isnan(block["values"]), 0, block["values"])}
     if policy.needs_sparse(shape):
         block = rows.sparse(block, keep_zeros=policy.absent != "zero")
     if not rows.is_dense(block):

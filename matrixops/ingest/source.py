@@ -58,6 +58,7 @@ class OpenedInput:
     base: int | None = 0  # of positions; None is 0 if there is a 0, or else 1
     declared: int | None = None  # the number of lines that a header promises
     complete: bool = False  # it lists every cell, so NaN is its way to say "missing"
+    declares: bool = False  # it names every column that was measured, so any other is unknown, not zero
     turned: bool = False  # the chunks hold the transpose of the file
     samples_in_columns: bool = False
     notes: list[str] = field(default_factory=list)  # for the log

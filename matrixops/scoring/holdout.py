@@ -1,10 +1,11 @@
-"""Scores a model that reads absent cells as zeros on cells that it did not see.
+"""Holds out a tenth of the cells, and scores a model that did not see them.
 
-A hash picks a share of all cells, and the training data has a stand-in there. On average the fit then learns
-(1 - SHARE) x + SHARE * stand-in, which is solved for x. So no solver needs to know about masks.
+NMF and CP skip the held-out cells, which follow the pattern of is_withheld(), and score themselves.
 
-The stand-in is zero, which keeps sparse data sparse. Among large values a zero is strong noise that would
-drown the lighter components, so a dense matrix gets row mean * column mean / mean, which adds no rank.
+Other rules cannot skip a cell. For them a hash picks the cells, and the training data has a stand-in there.
+On average the fit then learns (1 - SHARE) x + SHARE * stand-in, which is solved for x. The stand-in is zero,
+which keeps sparse data sparse. Among large values a zero is strong noise that would drown the lighter
+components, so a dense matrix gets row mean * column mean / mean, which adds no rank.
 """
 
 import math
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from matrixops.algorithms.observed import is_withheld
 from matrixops.errors import Refusal
 from matrixops.ingest import legends, rows
 from matrixops.ingest.finishing import describe, measure, summarize
@@ -44,19 +46,22 @@ class Holdout:
     matrix: Matrix  # the whole data
     seed: int
     absent: str = "zero"  # if absent cells are missing, a fit skips the held-out ones and needs no correction
+    masked: bool = False  # the model skips the cells of is_withheld()
 
     def write_training(self, runner: Runner, folder: str) -> None:
         """Below `folder`, as ingest() would have."""
         store, matrix, blocks = runner.store, self.matrix, f"{folder}/blocks"
         if store.has(f"{folder}/matrix"):
             return
-        inputs = {"sums": f"{folder}/margins"} if self._has_means() else {}
+        inputs = {"sums": f"{folder}/margins"} if self._has_means() and not self.masked else {}
         if inputs:
             runner.run([self._job("Margins", "of the training data", inputs["sums"], margins, add_up)])
         runner.run([self._job("HoldOut", "the training data", blocks, withhold, summarize, inputs)])
         details = matrix.details | {"weighting": ""}
+        if self.masked:
+            details["withheld"] = self.seed
         training = describe(store, blocks, matrix.cuts, matrix.dtype, matrix.dense, details)
-        if not training.squares:
+        if not training.squares or matrix.entries * SHARE < 1:
             raise too_small(matrix)
         legends.copy_legends(store, matrix, store, folder)
         training.save(store, f"{folder}/matrix")
@@ -95,7 +100,8 @@ class Holdout:
         # A block, its training copy and the mask between them, and the indices and hashes of one slice.
         entries = self.matrix.block_entries(len(cuts) - 1)
         peak = 2 * entries * (self.matrix.entry_bytes + 2) + 6 * min(SLICE_BYTES, 16 * entries)
-        return Job(kind, label, folder, *steps, inputs, arguments | {"cuts": cuts, "seed": self.seed}, peak)
+        arguments |= {"cuts": cuts, "seed": self.seed, "masked": self.masked}
+        return Job(kind, label, folder, *steps, inputs, arguments, peak)
 
 
 def too_small(matrix: Matrix) -> Refusal:
@@ -104,13 +110,13 @@ def too_small(matrix: Matrix) -> Refusal:
 
 def _slices(context: Context, index: int) -> Iterator[tuple[int, Block, Array]]:
     """For a few rows at a time: the number of the first, the rows, and which of their values are held out."""
-    first = context.arguments["cuts"][index]
+    first, picks = context.arguments["cuts"][index], is_withheld if context.arguments["masked"] else is_held
     for piece in rows.slices(context.read("X", index), SLICE_BYTES):
         if rows.is_dense(piece):
             cells = [np.arange(rows.height(piece))[:, None], np.arange(piece["values"].shape[1])]
         else:
             cells = rows.unpack(piece)[0]
-        yield first, piece, is_held([cells[0] + first, *cells[1:]], context.arguments["seed"])
+        yield first, piece, picks([cells[0] + first, *cells[1:]], context.arguments["seed"])
         first += rows.height(piece)
 
 

@@ -8,9 +8,11 @@ from typing import Any, cast
 
 import luigi
 
+from matrixops.algorithms.observed import product
 from matrixops.errors import Refusal, flag
 from matrixops.ingest import Reading
 from matrixops.ingest.folders import INGESTED, Ingested
+from matrixops.job import Runner
 from matrixops.matrix import Matrix
 from matrixops.phases import Limits
 from matrixops.runs.checkpoints import BLOCKS
@@ -27,16 +29,18 @@ from pipelines.commands.split import Split
 from pipelines.fitting.goals import identity_of
 from pipelines.fitting.solver import Setup
 from pipelines.models.base import MAX_RANK, TOL_HELP
-from pipelines.models.cp import product
+from pipelines.models.multilinear import Multilinear
 from pipelines.models.options import check_range, options_of
+from pipelines.results.comparing import agreement, held_out_error
 from pipelines.results.export import REPORT, is_whole, publish
 from pipelines.results.export.ranks import RanksSummary, Score, rank_lines, rank_report
 from pipelines.results.export.replacing import durable
+from pipelines.results.fitted import Fitted
 from pipelines.results.loading import open_result, result_fingerprint
 from pipelines.results.reading import read_summary
 from tasks.engines.session import Session
 from tasks.luigi_internals.console import task_named
-from tasks.parameters import Location, Parts, Real, Text, Whole
+from tasks.parameters import Location, Parts, Real, Switch, Text, Whole
 from tasks.targets import target
 
 log = logging.getLogger("factorflow")
@@ -48,12 +52,23 @@ UNREAD = vars(Reading()) | {"skip_lines": "0"}
 OF_LABELS = ("nmi", "ari")
 SCORES = ("ndcg", "precision", "recall", "rmse", *OF_LABELS)
 SLACK = 0.005
+MASKED_SLACK = 0.0005  # a true mask punishes too high a rank by itself, and a light component gains little
 
 
-def suggestion(errors: dict[int, float]) -> int:
+def suggestion(errors: dict[int, float], slack: float = SLACK) -> int:
     """The smallest rank that is nearly as good as the best, in what it misses and in what it explains."""
     best = min(errors.values())
-    return min(rank for rank, error in errors.items() if error <= best + SLACK * min(best, abs(1 - best)))
+    return min(rank for rank, error in errors.items() if error <= best + slack * min(best, abs(1 - best)))
+
+
+def _error_over_stand_ins(runner: Runner, fitted: Fitted, whole: Matrix, training: Matrix) -> float:
+    wide = (each.astype("float64") for each in fitted.model.mode_matrices(fitted.solution))
+    squares = fitted.compute(runner, {"squares": product(M.T @ M for M in wide).sum()}, "squares")["squares"]
+    holdout, norm = (
+        Holdout(whole, fitted.model.seed, fitted.model.named_needs.absent),
+        squares.array(runner.store),
+    )
+    return holdout.error(runner, training.folder, fitted.mode_matrices(runner), norm.item(), "errors")
 
 
 class SelectRank(ReadingOptions, GoalTask):
@@ -66,6 +81,7 @@ class SelectRank(ReadingOptions, GoalTask):
     tol = Real(description=TOL_HELP)
     plan = Text(significant=False, description=Fit.plan.description)
     score = Text(description="one of Evaluate's to choose by, such as ndcg, which is ImplicitALS's default")
+    stability = Switch(significant=False, description="false spares NMF and CP a second fit of each rank")
     labels = Location(description="for --score nmi or ari: an id and its known label on each line")
 
     @classmethod
@@ -81,7 +97,7 @@ class SelectRank(ReadingOptions, GoalTask):
     def fits(self) -> dict[int, Fit]:
         """An ordinary task for each rank, with a run folder of its own."""
         kind = self._kind()
-        own = set(SelectRank.get_param_names(True)) - {"task", "ranks", "score", "labels"}
+        own = set(SelectRank.get_param_names(True)) - {"task", "ranks", "score", "labels", "stability"}
         options = {name: getattr(self, name) for name in own if getattr(self, name) is not None}
         if misplaced := [flag(name) for name in sorted(options.keys() - kind.get_param_names(True))]:
             raise Refusal(
@@ -122,7 +138,8 @@ class SelectRank(ReadingOptions, GoalTask):
         if issubclass(kind := task_named(self.task), Fit) and hasattr(kind, "model_class"):
             return kind
         raise Refusal(
-            f"--task is NMF, ConvexNMF, TriFactorization, CP, FlexiFaCT or ImplicitALS, not {self.task}."
+            f"--task is NMF, ConsensusNMF, ConvexNMF, TriFactorization, CP, FlexiFaCT or ImplicitALS, "
+            f"not {self.task}."
         )
 
     def _ranks(self) -> list[int]:
@@ -176,9 +193,10 @@ class SelectRank(ReadingOptions, GoalTask):
         for number, (rank, fit) in enumerate(self.fits.items()):
             self.show(f"rank {rank}, fit {number + 1} of {len(self.fits)}", number / len(self.fits))
             fit.run()
-            scores.append(self._score(store, matrix, fit.place))
+            scores.append(self._score(store, matrix, fit.place) | self._stability(store, fit))
             found = scores[-1].get("score", scores[-1]["held_out_error"])
             log.info("Rank %d has a held-out %s of %.5g.", rank, self._measure or "error", found)
+        errors = {score["rank"]: score["held_out_error"] for score in scores}
         summary: RanksSummary = {
             **cast(RanksSummary, self._request()),
             "data": setup.source,
@@ -186,7 +204,7 @@ class SelectRank(ReadingOptions, GoalTask):
             "entries": matrix.entries,
             "settings": identity.settings,
             "scores": scores,
-            "suggested_rank": suggestion({score["rank"]: score["held_out_error"] for score in scores}),
+            "suggested_rank": suggestion(errors, MASKED_SLACK if self._is_masked(store) else SLACK),
         }
         with store.staging() as staged:
             with durable(f"{staged}/{REPORT}") as file:
@@ -200,7 +218,9 @@ class SelectRank(ReadingOptions, GoalTask):
             self._step(Split, data=f"{self.place}/{WHOLE}", by="user", out=f"{self.place}/{SPLIT}").run()
             return matrix
         if self._fitted_to == TRAINING:
-            Holdout(matrix, model.seed).write_training(session, f"{TRAINING}/{INGESTED}")
+            Holdout(matrix, model.seed, masked=isinstance(model, Multilinear)).write_training(
+                session, f"{TRAINING}/{INGESTED}"
+            )
         if not FileStore(self.place).files.checks:  # a fit would refuse damaged input; here it is rebuilt
             Ingested.open(fit.data).verify()
         return matrix
@@ -218,6 +238,23 @@ class SelectRank(ReadingOptions, GoalTask):
             raise too_small(matrix)
         rmse, size = summary["held_out"][-1], math.sqrt(matrix.squares / matrix.entries)
         return score | {"held_out_error": rmse / size, "held_out_rmse": rmse}
+
+    def _training(self, store: FileStore) -> Matrix:
+        training = Matrix.open(store, f"{TRAINING}/{INGESTED}/matrix")
+        return replace(training, folder=store.path(training.folder))
+
+    def _is_masked(self, store: FileStore) -> bool:
+        return self._fitted_to == TRAINING and "withheld" in self._training(store).details
+
+    def _stability(self, store: FileStore, fit: Fit) -> Any:
+        """A consensus knows its own. NMF and CP are compared with a second fit, from a random start."""
+        if own := (fitted := open_result(fit.place)).summary.get("stability"):
+            return {"stability": sum(own) / len(own)}
+        if self.stability is False or not self._is_masked(store):
+            return {}
+        other = {"init": "random", "seed": fitted.model.seed ^ 1, "out": f"{fit.place}-again"}
+        (again := type(fit)(**fit.param_kwargs | other)).run()
+        return {"stability": agreement(fitted, open_result(again.place))}
 
     def _step(self, kind: Any, **options: Any) -> Any:
         """A task with this one's resources, which takes no reading options from luigi.cfg."""
@@ -243,19 +280,10 @@ class SelectRank(ReadingOptions, GoalTask):
     def _held_out_error(self, store: FileStore, matrix: Matrix, run: str) -> float:
         folder, work = (f"{BLOCKS}/{name}-{result_fingerprint(run)}" for name in ("score", "scoring"))
         if not store.has(folder):
-            fitted, training = open_result(run), store.path(f"{TRAINING}/{INGESTED}/blocks")
-            holdout = Holdout(
-                replace(matrix, folder=store.path(matrix.folder)),
-                fitted.model.seed,
-                fitted.model.needs.absent,
-            )
-            wide = (each.astype("float64") for each in fitted.model.mode_matrices(fitted.solution))
+            fitted, whole = open_result(run), replace(matrix, folder=store.path(matrix.folder))
+            measure = held_out_error if self._is_masked(store) else _error_over_stand_ins
             with self.session(FileStore(store.path(work))) as session:
-                squares = fitted.compute(
-                    session, {"squares": product(M.T @ M for M in wide).sum()}, "squares"
-                )
-                norm = squares["squares"].array(session.store).item()
-                error = holdout.error(session, training, fitted.mode_matrices(session), norm, "errors")
+                error = measure(session, fitted, whole, self._training(store))
             with store.publish(folder) as write:
                 write("error", 0, blocks.from_json(error))
         if store.has(work):

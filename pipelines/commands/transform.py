@@ -40,7 +40,7 @@ class Transform(TableTask):
         keys = _keys(store, new, output)
         offsets = next(loadings.pieces(store)).shape[1] - rank
         headings = [*keys, *(f"component_{k}" for k in range(rank)), *["bias"] * offsets]
-        return [*headings, *["cluster"] * is_clustered], _batches(store, loadings, keys, is_clustered)
+        return [*headings, *["cluster"] * is_clustered], _batches(store, loadings, keys, fitted)
 
 
 def _newcomers(fitted: Fitted, output: Output) -> Table:
@@ -58,10 +58,11 @@ def _keys(store: Store, new: Matrix, output: Output) -> dict[str, Any]:
     return {heading: output.texts(column) for heading, column in keys.items() if column is not None}
 
 
-def _batches(store: Store, loadings: Stored, keys: dict[str, Any], is_clustered: bool) -> Iterator[list[Any]]:
+def _batches(store: Store, loadings: Stored, keys: dict[str, Any], fitted: Fitted) -> Iterator[list[Any]]:
     first = 0
     for piece in loadings.pieces(store):
         for rows in np.array_split(piece, min(piece.size // BATCH_VALUES + 1, len(piece))):
-            values = chain(np.ascontiguousarray(rows.T), [clusters(rows)] if is_clustered else [])
+            labels = [clusters(rows, fitted.summary)] if fitted.model.memberships else []
+            values = chain(np.ascontiguousarray(rows.T), labels)
             yield [*(column.slice(first, len(rows)) for column in keys.values()), *map(to_arrow, values)]
             first += len(rows)

@@ -3,6 +3,7 @@
 from pipelines.estimators.lists import ListEstimator
 from pipelines.estimators.matrices import MatrixEstimator
 from pipelines.estimators.tensors import TensorEstimator
+from pipelines.models.consensus import ConsensusNMFModel
 from pipelines.models.convex import ConvexNMFModel
 from pipelines.models.cp import CPModel
 from pipelines.models.flexifact import FlexiFaCTModel
@@ -14,6 +15,10 @@ from pipelines.serving.model import UnknownIdWarning as UnknownIdWarning
 
 class NMF(MatrixEstimator):
     model_class = NMFModel
+
+
+class ConsensusNMF(MatrixEstimator):
+    model_class = ConsensusNMFModel
 
 
 class ConvexNMF(MatrixEstimator):

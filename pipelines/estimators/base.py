@@ -136,6 +136,9 @@ class Estimator(BaseEstimator):
             given["seed"] = int(check_random_state(self.random_state).randint(2**31))
         return self.model_class.of(given, edition_of(RunFolder(out).record() if out else None))
 
+    def _takes_gaps(self) -> bool:
+        return bool(getattr(self, "absent", None)) or self.model_class.needs.absent == "missing"
+
     def _engine(self) -> LocalEngine:
         return LocalEngine.within(plain(self.threads), parse_size(str(self.memory)))
 
@@ -185,7 +188,7 @@ def check_unmasked(name: str, array: Any) -> None:
     if np.ma.isMaskedArray(array) and (count := np.ma.count_masked(array)):
         raise Refusal(
             f"{name} has {count:,} masked cells. Fill them or leave them out: "
-            "only FlexiFaCT's fit(X) takes them as missing."
+            "only FlexiFaCT, and NMF and CP with `absent`, take them."
         )
 
 

@@ -48,7 +48,7 @@ class MatrixEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimat
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's cluster: its largest loading, or -1 if it has none."""
-        return clusters(np.asarray(self.transform(X))).filled(-1)
+        return clusters(np.asarray(self.transform(X)), self.summary_).filled(-1)
 
     def fit_predict(self, X: Any, y: Any = None, **given: Any) -> np.ndarray:
         return self.fit(X, y, **given).labels_
@@ -65,7 +65,10 @@ class MatrixEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimat
         return check_array(X, accept_sparse=True) @ self.components_
 
     def _validate(self, X: Any, reset: bool) -> Any:
-        check_unmasked("X", X)
+        if not self._takes_gaps():
+            check_unmasked("X", X)
+        elif np.ma.isMaskedArray(X):
+            X = np.ma.filled(X.astype(np.result_type(X, np.float32)), np.nan)
         # Ingest checks and converts the values, on its own copy, and names a faulty cell.
         return validate_data(self, X, reset=reset, accept_sparse=True, ensure_all_finite=False)
 
@@ -77,7 +80,7 @@ class MatrixEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimat
         return self._labels_from(1)
 
     def _labels_from(self, which: int) -> np.ndarray:
-        return clusters(self.factors_[self.model_class.memberships[which]]).filled(-1)
+        return clusters(self.factors_[self.model_class.memberships[which]], self.summary_).filled(-1)
 
     def _basis(self) -> np.ndarray:
         fitted = self._fitted
@@ -94,6 +97,7 @@ class MatrixEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimat
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self._takes_gaps()
         tags.input_tags.positive_only = self.model_class.needs.nonnegative
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

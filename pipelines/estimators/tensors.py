@@ -45,7 +45,7 @@ class TensorEstimator(RegressorMixin, Estimator):
         reading = Reading(columns=self.columns or "", format=self.format or "")
         if y is not None:
             return _entries(X, y, reading)
-        if self.model_class.needs.absent == "zero":
+        if not self._takes_gaps():
             check_unmasked("X", X)
         return source_of(X), reading
 

@@ -92,7 +92,7 @@ class Fitting(ExitStack):
         """The factors as users get them, in `self.work.store`, and their summary."""
         model, matrix = self.model, self.solver.matrix
         finished, errors = self.solver.finish(self.work, state, finishing(state.step))
-        cells = math.prod(matrix.shape) if model.needs.absent == "zero" else matrix.entries
+        cells = math.prod(matrix.shape) if model.named_needs.absent == "zero" else matrix.entries
         spread = math.sqrt(max(matrix.squares - matrix.total**2 / cells, 0))  # the norm of X less its mean
         baseline = spread / math.sqrt(matrix.squares)
         if "held_out_baseline" in errors:

@@ -8,12 +8,14 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from matrixops.errors import Failure, Refusal
 from matrixops.expressions import Expr, data, sqrt, stored
 from matrixops.ingest import ids
+from matrixops.ingest.weighting import whole_of
 from matrixops.job import Runner
 from matrixops.loop import OBJECTIVE, plan_loop
 from matrixops.matrix import Matrix
@@ -30,7 +32,7 @@ from pipelines.results.fitted import block_slices
 from pipelines.summary import Modes, Summary
 
 FIXED = f"{BLOCKS}/fixed"
-ERROR = "error"
+ERROR, SCORES = "error", "scores"
 FLOAT32_FLOOR = 0.01  # of the objective's scale: a relative error of 0.1
 ROUNDING = 1e-15  # of the objective's scale: float64 cannot tell a smaller change from none
 
@@ -38,7 +40,11 @@ log = logging.getLogger("factorflow")
 
 
 def _stored_factors(model: Rule, X: Expr, dtype: str) -> Factors:
-    return {name: stored(name, shape, dtype) for name, shape in model.shapes(X).items()}
+    return {name: stored(name, shape, dtype) for name, shape in model.iterated(X).items()}
+
+
+def _stored_kept(model: Rule, X: Expr, factors: Factors) -> Factors:
+    return {name: stored(name, each.shape, each.dtype) for name, each in model.kept(X, factors).items()}
 
 
 def _cast(factors: Mapping[str, Expr], dtype: str) -> Factors:
@@ -57,7 +63,8 @@ def _check_pairing(model: Rule, matrix: Matrix, store: Store) -> None:
         return
     wider = data("X", replace(matrix, cuts=(matrix.cuts[0], (0, columns + 1), *matrix.cuts[2:])))
     try:
-        model.update(wider, *_stored_factors(model, wider, model.dtype).values())
+        factors = _stored_factors(model, wider, model.dtype)
+        model.step(wider, factors, _stored_kept(model, wider, factors))
     except Refusal:
         if not np.array_equal(ids(store, matrix, 0), ids(store, matrix, 1)):
             raise Refusal(
@@ -72,13 +79,15 @@ class RuleSolver:
     def __init__(self, model: Rule, runner: Runner, setup: Setup) -> None:
         self.model, self.setup, self.tol = model, setup, setup.tol
         self.matrix = matrix = setup.ingest(runner, model)
-        self.limits = replace(setup.limits, fused=True)  # for all but the iteration itself
+        limits = replace(setup.limits, memory=setup.limits.memory // model.copies)
+        self.limits = replace(limits, fused=True)  # for all but the iteration itself
         self.X = data("X", matrix)
         self.scale = model.objective_scale(self.X)
         self.factors = {dtype: _stored_factors(model, self.X, dtype) for dtype in (model.dtype, "float64")}
         _check_pairing(model, matrix, runner.store)
+        self.kept = {dtype: _stored_kept(model, self.X, factors) for dtype, factors in self.factors.items()}
         self.loops = {
-            dtype: plan_loop(factors, self._update, self._objective, setup.limits)
+            dtype: plan_loop(factors | self.kept[dtype], self._update, self._objective, limits)
             for dtype, factors in self.factors.items()
         }
         self.inputs = {"X": Stored(matrix.folder, "X", len(matrix.cuts[0]) - 1)}
@@ -87,22 +96,20 @@ class RuleSolver:
             runner.store.remove(f"{FIXED}/{name}")  # another plan or another release left it
         self.inputs |= fixed.run(runner, FIXED, self.inputs)
 
-    def _update(self, factors: Mapping[str, Expr]) -> Factors:
-        result = self.model.update(self.X, *factors.values())
-        updated = result if isinstance(result, tuple) else (result,)
-        if [new.shape for new in updated] != [old.shape for old in factors.values()]:
-            raise Refusal(
-                f"{self.model.name}.update must return {list(factors.values())}, not {list(updated)}."
-            )
-        return dict(zip(factors, updated, strict=True))
+    def _update(self, values: Mapping[str, Expr]) -> Factors:
+        factors, kept = (
+            {name: values[name] for name in each["float64"]} for each in (self.factors, self.kept)
+        )
+        factors, kept = self.model.step(self.X, factors, kept)
+        return factors | kept
 
-    def _objective(self, factors: Mapping[str, Expr]) -> Expr:
-        return self.model.objective(self.X, *factors.values())
+    def _objective(self, values: Mapping[str, Expr]) -> Expr:
+        return self.model.objective(self.X, *(values[name] for name in self.factors["float64"]))
 
     def _compute(
         self, runner: Runner, outputs: Mapping[str, Expr], folder: str, state: State | None = None
     ) -> dict[str, Stored]:
-        inputs = self.inputs | (state.factors if state else {})
+        inputs = self.inputs | (state.factors | state.carried if state else {})
         return plan(outputs, self.limits, use_driver=True).run(runner, folder, inputs)
 
     def _modes(self, names: Iterable[str]) -> Modes:
@@ -134,16 +141,23 @@ class RuleSolver:
         return state
 
     def step(self, runner: Runner, state: State, folder: str) -> State:
+        if not state.step:
+            first = self.model.kept(self.X, self.factors[self.model.dtype])
+            state = replace(state, carried=self._compute(runner, first, folder, state))
         if self._needs_float64(runner, state, folder):
-            widened = self._compute(runner, _cast(self.factors["float32"], "float64"), folder, state)
-            state = replace(state, factors=widened, carried={}, notes={"dtype": "float64"})
+            wide = _cast(self.factors["float32"] | self.kept["float32"], "float64")
+            widened = self._compute(runner, wide, folder, state)
+            factors, kept = (
+                {name: widened[name] for name in each} for each in (state.factors, self.kept["float32"])
+            )
+            state = replace(state, factors=factors, carried=kept, notes={"dtype": "float64"})
         loop = self.loops[self._dtype(state)]
         if not loop.lags:
             state = self.settle(runner, state, folder)
-        carried = state.carried
-        if carried.keys() != loop.carried.keys():  # at the start, or after another plan's iteration
-            carried = self._compute(runner, loop.carried, folder, state)
-        spent = () if loop.lags else state.factors
+        kept, carried = {name: state.carried[name] for name in self.kept["float64"]}, state.carried
+        if carried.keys() - kept != loop.carried.keys():  # at the start, or after another plan's iteration
+            carried = kept | self._compute(runner, loop.carried, folder, state)
+        spent = () if loop.lags else state.factors | kept
         results = loop.plan.run(runner, folder, self.inputs | state.factors | carried, spent)
         objective = self._finite(_number(runner, results[OBJECTIVE]))
 
@@ -175,10 +189,10 @@ class RuleSolver:
         return value
 
     def converged(self, state: State) -> bool:
-        if not self.tol or len(state.history) < max(state.step, self.model.patience + 1):
+        if not self.tol or len(state.history) < max(state.step, 1):
             return False
-        recent = state.history[-self.model.patience - 1 :]
-        return self.model.has_converged(recent, self.tol * abs(recent[0]) + ROUNDING * self.scale)
+        small = self.tol * abs(state.history[-1]) + ROUNDING * self.scale
+        return self.model.has_converged(state.history, small)
 
     def settle(self, runner: Runner, state: State, folder: str) -> State:
         if len(state.history) == state.step:
@@ -186,15 +200,34 @@ class RuleSolver:
         return replace(state, history=(*state.history, self._finite(self._evaluate(runner, state, folder))))
 
     def finish(self, runner: Runner, state: State, folder: str) -> tuple[State, Summary]:
-        fitted = self.factors[self._dtype(state)]
-        factors = _cast(self.model.finish(self.X, *fitted.values()), self.model.dtype)
+        model, X, fitted = self.model, self.X, self.factors[self._dtype(state)].values()
+        factors = _cast(model.finish(X, *fitted), model.dtype)
         # In float64 whatever the dtype: the expanded square cancels most of its digits.
-        written = [factors[name].astype("float64") for name in fitted]
-        error = sqrt(self.model.error(self.X, *written) / self.matrix.squares)
-        scales = self.model.scales(self.X, *fitted.values())
-        extras = {ERROR: error} | {f"{name}-scale": scale for name, scale in scales.items()}
+        written = [factors[name].astype("float64") for name in model.shapes(X)]
+        error = sqrt(model.error(X, *written) / self.matrix.squares)
+        scales, figures = model.scales(X, *fitted), model.figures(X, *fitted)
+        extras = {ERROR: error} | figures | {f"{name}-scale": scale for name, scale in scales.items()}
         results = self._compute(runner, factors | extras, folder, state)
-        summary: Summary = {"relative_error": self._finite(_number(runner, results.pop(ERROR)))}
+
+        def row(name: str) -> list[float]:
+            return results.pop(name).array(runner.store)[0].tolist()
+
+        summary = cast(Summary, {name: row(name) for name in figures})
+        summary["relative_error"] = self._finite(row(ERROR)[0])
         if scales:
-            summary["scales"] = {n: results.pop(f"{n}-scale").array(runner.store)[0].tolist() for n in scales}
-        return State(state.step, results, self._modes(factors), state.history), summary
+            summary["scales"] = {name: row(f"{name}-scale") for name in scales}
+        finished = State(state.step, results, self._modes(factors), state.history)
+        return self._with_scores(runner, finished, factors, folder), summary
+
+    def _with_scores(self, runner: Runner, state: State, factors: Factors, folder: str) -> State:
+        """The model's scores for every column, if it has any, also for those that it was not fitted to."""
+        whole = whole_of(runner.store, self.matrix)
+        matrix, place = (whole, f"{DATA}/whole/matrix") if whole else (self.matrix, f"{DATA}/matrix")
+        finished = {name: stored(name, factor.shape, factor.dtype) for name, factor in factors.items()}
+        if (scores := self.model.score_columns(data("whole", matrix), finished)) is None:
+            return state
+        given = replace(state, carried={"whole": Stored(matrix.folder, "X", len(matrix.cuts[0]) - 1)})
+        found = self._compute(runner, {SCORES: scores.astype(self.model.dtype)}, folder, given)
+        first, *others = state.factors  # the last factor of a mode gives its top names
+        ordered = {first: state.factors[first]} | found | {name: state.factors[name] for name in others}
+        return replace(state, factors=ordered, modes=state.modes | {SCORES: (place, 1)})

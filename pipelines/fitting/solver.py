@@ -29,7 +29,7 @@ class Setup:
     confirm: Callable[[str], None] = lambda name: None  # see Identity.confirm
 
     def layout(self, model: Model) -> Layout:
-        return Layout(self.limits.memory, model.rank, model.dtype)
+        return Layout(self.limits.memory, model.width, model.dtype)
 
     def ingest(self, runner: Runner, model: Model, folder: str = DATA) -> Matrix:
         choices = self.reading, model.named_needs, self.layout(model)

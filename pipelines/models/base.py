@@ -13,7 +13,7 @@ from pipelines.summary import Summary
 
 MAX_RANK = 4096  # every process holds a few rank-by-rank matrices
 ITERATIONS = 200
-TOL_HELP = "the relative change of the objective at which to stop; 0 runs them all"
+TOL_HELP = "stop once this share of the objective is left to gain; 0 runs them all"
 CLUSTERING_TOL = 1e-6  # no clustering explains most of the error, so labels still move when it barely does
 
 Factors = dict[str, Expr]
@@ -88,6 +88,16 @@ class Model:
     def is_given(self) -> bool:
         """Whether `init` names factors on disk, not a method."""
         return self.init not in self.starts
+
+    @property
+    def copies(self) -> int:
+        """How many matrices the size of a factor share the room that a job has for one."""
+        return 1
+
+    @property
+    def width(self) -> int:
+        """The values in a row of the widest factor, for which the blocks are cut."""
+        return self.rank * self.copies
 
     @property
     def named_needs(self) -> Needs:

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from matrixops.algorithms.folding import least_squares
 from matrixops.algorithms.kmeans import cluster_indicator, embeddings
+from matrixops.algorithms.observed import Cells
 from matrixops.algorithms.scaling import lengths, pseudo_inverse
 from matrixops.errors import Refusal
 from matrixops.expressions import Expr, maximum, sqrt, uniform
 from matrixops.ingest import Needs
+from pipelines.models.accelerated import Accelerated
 from pipelines.models.base import CLUSTERING_TOL, Solution
 from pipelines.models.options import option
-from pipelines.models.rule import Factors, Rule, blend, description, squared_error
+from pipelines.models.rule import Factors, blend, description
 
 
 def convex(X: Expr, W: Expr, G: Expr) -> tuple[Expr, Expr]:
@@ -33,7 +35,7 @@ def convex_mixed(X: Expr, W: Expr, G: Expr) -> tuple[Expr, Expr]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvexNMFModel(Rule):
+class ConvexNMFModel(Accelerated):
     """Cluster with Convex-NMF, whose centroids are weighted means of the samples."""
 
     init: str = "kmeans"
@@ -44,7 +46,11 @@ class ConvexNMFModel(Rule):
     derived = ("F",)
     memberships = ("G",)
     tol = CLUSTERING_TOL
-    paper = {"init": "random", "cluster": "columns"}
+    paper = {"init": "random", "cluster": "columns", "extrapolate": False}
+
+    @property
+    def measures_its_start(self) -> bool:
+        return True
 
     def modes(self, X: Expr) -> dict[str, int | None]:
         samples = ("rows", "columns").index(self.cluster)
@@ -59,7 +65,7 @@ class ConvexNMFModel(Rule):
 
     def error(self, X: Expr, W: Expr, G: Expr) -> Expr:
         X = self.as_in_paper(X)
-        return squared_error(X, X @ W, G)
+        return Cells(X).squared_error([X @ W, G])
 
     def start(self, X: Expr) -> Factors:
         if self.init == "random":
@@ -81,6 +87,10 @@ class ConvexNMFModel(Rule):
         P = self.order(lengths(F) * lengths(G))
         sums = W.sum(0).T
         return {"W": W @ (P / sums), "G": G @ (sums * P), "F": F @ (P / sums)}
+
+    def figures(self, X: Expr, W: Expr, G: Expr) -> Factors:
+        """A label goes by the length of a centroid's part in the sample, or short centroids would win."""
+        return {"label_weights": lengths(self.finish(X, W, G)["F"])}
 
     def mode_matrices(self, fit: Solution) -> list[Expr]:
         return [fit.factors[name] for name in ("GF" if self.cluster == "rows" else "FG")]

@@ -1,81 +1,91 @@
-"""CP: a tensor is about a sum of outer products of its factors' columns. Absent cells are zeros."""
+"""CP: a tensor is about a sum of outer products of its factors' columns."""
 
-import operator
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
-from matrixops.algorithms.folding import least_squares
-from matrixops.algorithms.hals import sweep
-from matrixops.algorithms.mttkrp import mttkrp
-from matrixops.algorithms.scaling import lengths, signs, solve
+from matrixops.algorithms.observed import product
+from matrixops.algorithms.scaling import lengths, signs
 from matrixops.algorithms.tensor_power import spectral_factors
-from matrixops.expressions import Expr, maximum
+from matrixops.expressions import Expr, rowwise
 from matrixops.ingest import Needs
 from pipelines.models.base import Solution, factor_names
+from pipelines.models.multilinear import Multilinear, hals, newton
 from pipelines.models.options import option
-from pipelines.models.rule import Factors, Rule, description
+from pipelines.models.rule import Factors, description
 
 
-def product(terms: Iterable[Expr]) -> Expr:
-    return reduce(operator.mul, terms)
+def lowest(cosines: np.ndarray) -> np.ndarray:
+    return cosines.min(axis=0, keepdims=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CPModel(Rule):
-    """Fit a tensor whose absent cells are zeros, such as counts or relations."""
+class CPModel(Multilinear):
+    """Fit a tensor, such as counts or relations, by a sum of outer products."""
 
     init: str = "spectral"
-    nonnegative: bool = option(False, "keep the factors at or above 0")
+    nonnegative: bool = option(False, "keep the factors at or above 0, as --loss kl always does")
 
     needs = Needs(tensors=True)
     starts = ("spectral", "random")
-    former = {1: {"init": "random"}}
-    patience = 10
+    former = {1: {"init": "random", "extrapolate": False}}
+    patience = 4
 
     @property
     def is_multiplicative(self) -> bool:
-        return False
+        return self.loss == "kl"
+
+    @property
+    def is_damped(self) -> bool:
+        return self.loss == "kl"
+
+    @property
+    def needs_nonnegative_factors(self) -> bool:
+        return self.nonnegative or self.loss == "kl"
 
     def modes(self, X: Expr) -> dict[str, int | None]:
         return {name: mode for mode, name in enumerate(factor_names(len(description(X).shape)))}
 
-    def update(self, X: Expr, *old: Expr) -> tuple[Expr, ...]:
-        """Alternating least squares, or HALS (Cichocki and Phan, 2009) for non-negative factors."""
-        factors = list(old)
-        for mode, U in enumerate(old):
-            target = mttkrp(X, factors, mode)
-            gram = product(V.T @ V for other, V in enumerate(factors) if other != mode)
-            factors[mode] = sweep(U, target, gram) if self.nonnegative else solve(target, gram)
+    def update(self, X: Expr, *old: Expr, **damping: Expr) -> tuple[Expr, ...]:
+        """Alternating least squares, unless the factors are non-negative."""
+        cells, penalties, factors = self.cells(X), self.penalties(X), list(old)
+        if self.loss == "kl":
+            return newton(cells, old, penalties, **damping)
+        if self.nonnegative:
+            return hals(cells, old, penalties)
+        for mode, on in enumerate(penalties):
+            factors[mode] = cells.solve(factors, mode, on.l2)
         return tuple(factors)
-
-    def error(self, X: Expr, *factors: Expr) -> Expr:
-        fit = (mttkrp(X, factors, len(factors) - 1) * factors[-1]).sum()
-        return maximum(description(X).squares - 2 * fit + product(U.T @ U for U in factors).sum(), 0)
-
-    def has_converged(self, recent: Sequence[float], small: float) -> bool:
-        """ALS crosses a saddle with gains that are small but growing. So they must be small and shrinking."""
-        gains = -np.diff(recent)
-        return bool(abs(gains).max() <= small and gains[-1] <= max(gains[-2], 1e-6 * small))
 
     def start(self, X: Expr) -> Factors:
         if self.init == "random":
             return super().start(X)
         shapes = self.shapes(X)
-        factors = spectral_factors(X, list(shapes.values()), self.seed, self.nonnegative)
+        factors = spectral_factors(X, list(shapes.values()), self.seed, self.needs_nonnegative_factors)
         return dict(zip(shapes, factors, strict=True))
 
     def finish(self, X: Expr, U: Expr, *others: Expr) -> Factors:
         """Columns have unit length and a positive sum, except U's, which carry each component's weight."""
-        scales = [lengths(V) * signs(V.sum(0)) for V in others]
-        P = self.order(lengths(U) * abs(product(scales)))
+        scales, P = self._normal_form(U, *others)
         scaled = [V @ (P / scale.T) for V, scale in zip(others, scales, strict=True)]
         return dict(zip(self.modes(X), [U @ (product(scales).T * P), *scaled], strict=True))
 
+    def scales(self, X: Expr, U: Expr, *others: Expr) -> Factors:
+        scales, P = self._normal_form(U, *others)
+        undone = [1 / product(scales) @ P, *(scale @ P for scale in scales)]
+        return dict(zip(self.modes(X), undone, strict=True)) if self.l2 else {}
+
+    def figures(self, X: Expr, U: Expr, *others: Expr) -> Factors:
+        if self.needs_nonnegative_factors:
+            return {}
+        cosines = product(V.T @ V / lengths(V).T / lengths(V) for V in (U, *others))
+        most_opposed = rowwise(lowest, cosines, shape=(1, self.rank))
+        return {"lowest_congruence": most_opposed @ self._normal_form(U, *others)[1]}
+
+    def _normal_form(self, U: Expr, *others: Expr) -> tuple[list[Expr], Expr]:
+        """What to divide each of the other factors by, and the order of the components."""
+        scales = [lengths(V) * signs(V.sum(0)) for V in others]
+        return scales, self.order(lengths(U) * abs(product(scales)))
+
     def mode_matrices(self, fit: Solution) -> list[Expr]:
         return [fit.factors[name] for name in self.modes(fit.X)]
-
-    def fold(self, fit: Solution, new: Expr, bases: list[Expr]) -> Expr:
-        return least_squares(new, bases, self.nonnegative)

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from matrixops.algorithms.folding import least_observed_squares, least_squares
+from matrixops.algorithms.folding import least_listed_squares, least_squares
+from matrixops.algorithms.observed import Cells, Listed
 from matrixops.algorithms.scaling import heaviest_first
 from matrixops.errors import Refusal
-from matrixops.expressions import Axis, Expr, Shape, at_entries, lift, maximum, transposed, uniform
+from matrixops.expressions import Axis, Expr, Shape, lift, maximum, uniform
 from matrixops.graph import rewrite
 from matrixops.job import reference
 from matrixops.kernels import dense
@@ -18,6 +19,8 @@ from matrixops.matrix import Matrix
 from pipelines.models.base import Factors, Model, Solution
 
 FLOOR = 0.1  # of a column's mean: multiplicative rules never move a zero, and are slow to raise a tiny value
+STRETCHES = 10  # the stop looks back over one in so many of the iterations
+SLOWEST_DECAY = 1e-3  # a change that is this far below the tolerance is small even if it does not shrink
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +30,27 @@ class Rule(Model):
     # What each factor has a row for: "rows" or "columns" of X, or "components". In the order of `update`.
     factors: ClassVar[dict[str, str]]
     derived: ClassVar[tuple[str, ...]] = ()  # factors that `finish` adds
-    patience: ClassVar[int] = 1  # the iterations that the stop looks back over
+    patience: ClassVar[int] = 3  # the fewest iterations in each of the two stretches that the stop compares
 
     def update(self, X: Expr, *factors: Any, **named: Any) -> tuple[Expr, ...] | Expr:
         """The factors after one iteration."""
         raise NotImplementedError
+
+    def updated(self, X: Expr, factors: Factors, **named: Expr) -> Factors:
+        """`update`, checked and with names."""
+        result = self.update(X, *factors.values(), **named)
+        results = result if isinstance(result, tuple) else (result,)
+        if [new.shape for new in results] != [old.shape for old in factors.values()]:
+            raise Refusal(f"{self.name}.update must return {list(factors.values())}, not {list(results)}.")
+        return dict(zip(factors, results, strict=True))
+
+    def kept(self, X: Expr, factors: Factors) -> Factors:
+        """What else one iteration hands to the next, as it is before the first."""
+        return {}
+
+    def step(self, X: Expr, factors: Factors, kept: Factors) -> tuple[Factors, Factors]:
+        """Both after one iteration."""
+        return self.updated(X, factors), kept
 
     def approximation(self, X: Expr, *factors: Any, **named: Any) -> tuple[Expr, Expr]:
         """L and R such that X is about L R^T."""
@@ -39,10 +58,8 @@ class Rule(Model):
 
     def error(self, X: Expr, *factors: Any, **named: Any) -> Expr:
         """The sum of the squared errors of the cells that are not missing."""
-        L, R = self.approximation(X, *factors)
-        return (
-            squared_error(X, L, R) if self.needs.absent == "zero" else ((X - at_entries(X, L, R)) ** 2).sum()
-        )
+        cells = Cells(X) if self.named_needs.absent == "zero" else Listed(X)
+        return cells.squared_error(self.approximation(X, *factors))
 
     def objective(self, X: Expr, *factors: Any, **named: Any) -> Expr:
         return self.error(X, *factors)
@@ -51,9 +68,22 @@ class Rule(Model):
         """The size of the sums whose difference is the objective, and so of its rounding errors."""
         return description(X).squares
 
-    def has_converged(self, recent: Sequence[float], small: float) -> bool:
-        """From the objective over the last `patience` iterations, and the largest change that is small."""
-        return max(recent) - min(recent) <= small
+    def has_converged(self, history: Sequence[float], small: float) -> bool:
+        """Whether the last stretch's change, with all that would follow at its rate of decay, is small.
+
+        A flat step proves little, since gains are small on a saddle too. But there they do not shrink.
+        """
+        stretch = max(self.patience, len(history) // STRETCHES)
+        if len(history) <= 2 * stretch:
+            return False
+        earlier, later = np.ptp(history[-2 * stretch - 1 : -stretch]), np.ptp(history[-stretch - 1 :])
+        return bool(later <= small * max(1 - later / earlier if earlier else 0, SLOWEST_DECAY))
+
+    def typical(self, X: Expr) -> float:
+        """The mean of the cells that are not missing, or a magnitude like it where signs are mixed."""
+        matrix = description(X)
+        total = matrix.total if matrix.minimum >= 0 else math.sqrt(matrix.squares * matrix.entries)
+        return total / (math.prod(matrix.shape) if self.named_needs.absent == "zero" else matrix.entries)
 
     @property
     def is_multiplicative(self) -> bool:
@@ -77,13 +107,14 @@ class Rule(Model):
             if name not in self.derived
         }
 
+    def iterated(self, X: Expr) -> dict[str, Shape]:
+        """The factors that `update` works on, if those are not the ones that `finish` gives."""
+        return self.shapes(X)
+
     def start(self, X: Expr) -> Factors:
         """Random, at a scale that follows the data's."""
         shapes = self.shapes(X)
-        listed = (
-            1 if self.needs.absent == "zero" else description(X).entries / math.prod(description(X).shape)
-        )
-        scale = 2 * (typical(X) / listed / self.rank) ** (1 / max(len(shapes), 2))
+        scale = 2 * (self.typical(X) / self.rank) ** (1 / max(len(shapes), 2))
         return {
             name: scale * uniform(shapes[name], self.dtype, self.seed, i) for i, name in enumerate(shapes)
         }
@@ -113,6 +144,14 @@ class Rule(Model):
         """For each factor whose scale the objective minds, the 1 x rank multipliers that undo finish()."""
         return {}
 
+    def figures(self, X: Expr, *factors: Any, **named: Any) -> Factors:
+        """Rows of numbers for the summary, each under its name."""
+        return {}
+
+    def score_columns(self, whole: Expr, finished: Factors) -> Expr | None:
+        """A row for each column of `whole`, which is X before --keep-columns."""
+        return None
+
     def order(self, weights: Expr) -> Expr:
         """The permutation that puts the heaviest component first. A given start keeps its order."""
         return lift(np.eye(int(weights.shape[1]))) if self.is_given else heaviest_first(weights)
@@ -137,12 +176,8 @@ class Rule(Model):
 
     def best_rows(self, X: Expr, bases: list[Expr]) -> Expr:
         """The least-squares loadings of each row of X, over the cells that are not missing."""
-        if self.needs.absent == "zero":
-            return least_squares(X, bases, self.needs_nonnegative_factors)
-        rank = int(bases[0].shape[1])
-        terms = dict.fromkeys(("l1", "l2", "l2_each"), [0.0] * rank) | {"simplex": [False] * rank}
-        rows, floors = transposed(X.T) if X.kind == "view" else X, [self.needs_nonnegative_factors] * rank
-        return least_observed_squares(rows, bases, rank, **terms, nonnegative=floors, mean=0)
+        solver = least_squares if self.named_needs.absent == "zero" else least_listed_squares
+        return solver(X, bases, self.needs_nonnegative_factors)
 
 
 def _factor_and_basis(L: Expr, R: Expr) -> tuple[Expr, Expr] | None:
@@ -168,15 +203,3 @@ def without_zeros(F: Expr, seed: int) -> Expr:
 def description(X: Expr) -> Matrix:
     assert X.matrix, "only the input has a description"
     return X.matrix
-
-
-def typical(X: Expr) -> float:
-    """The mean of X, or a magnitude like it where signs are mixed."""
-    matrix = description(X)
-    total = matrix.total if matrix.minimum >= 0 else math.sqrt(matrix.squares * matrix.entries)
-    return total / math.prod(matrix.shape)
-
-
-def squared_error(X: Expr, L: Expr, R: Expr) -> Expr:
-    """||X - L R^T||^2, expanded so that nothing is dense. Rounding can take that form below zero."""
-    return maximum(description(X).squares - 2 * ((X.T @ L) * R).sum() + ((L.T @ L) * (R.T @ R)).sum(), 0)

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from matrixops.algorithms.kmeans import cluster_indicator, embeddings
 from matrixops.algorithms.scaling import lengths
 from matrixops.expressions import Expr, Shape, maximum, sqrt, uniform
+from pipelines.models.accelerated import Accelerated
 from pipelines.models.base import CLUSTERING_TOL, MAX_RANK
 from pipelines.models.options import option
-from pipelines.models.rule import Factors, Rule, description
+from pipelines.models.rule import Factors, description
 
 
 @dataclass(frozen=True, kw_only=True)
-class TriFactorizationModel(Rule):
+class TriFactorizationModel(Accelerated):
     """Cluster rows and columns together, as X ~ F S G^T."""
 
     init: str = "kmeans"
@@ -23,7 +24,7 @@ class TriFactorizationModel(Rule):
     starts = ("kmeans", "random")
     memberships = ("F", "G")
     tol = CLUSTERING_TOL
-    patience = 3  # the error is not monotone, and changes little where it turns
+    paper = {"init": "random", "extrapolate": False}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -26,10 +26,12 @@ from matrixops.storage.stores import Store, Stored
 from matrixops.tiling import StoredFactor
 from pipelines.models.base import Model, Solution, model_name
 from pipelines.models.options import options_of
+from pipelines.results.coverage import as_part, coverage
 from pipelines.summary import Modes, Summary
 
 FACTORS = f"{BLOCKS}/factors"
 NEW = f"{BLOCKS}/new"
+MEASURED = f"{BLOCKS}/measured"
 
 
 @dataclass(frozen=True)
@@ -143,9 +145,35 @@ class Fitted:
         """The loadings of each row of `new`, whose further modes are the model's."""
         bases = self.model.bases(solution := self.solution)
         cuts = (new.cuts[0], *(basis.shape[0].cuts for basis in bases))  # type: ignore[union-attr]
-        loadings = self.model.fold(solution, data("new", replace(new, cuts=cuts)), bases)
+        X = data("new", replace(new, cuts=cuts))
         inputs = {"new": Stored(new.folder, "X", len(new.cuts[0]) - 1)}
+        if (mask := self._measured(new)) is not None:
+            measured = stored("measured", (bases[0].shape[0], 1), bases[0].dtype, varies=False)
+            rows = mask[:, None].astype(measured.dtype).__getitem__
+            inputs["measured"] = Stored.cut(runner.store, MEASURED, "measured", rows, block_slices(measured))
+            share = self.compute(
+                runner, {"share": coverage(self.model, solution, measured)}, f"{BLOCKS}/share", inputs
+            )
+            X = as_part(X, mask, share["share"].array(runner.store).item(), self.weighting)
+            bases = [bases[0] * measured]
+        loadings = self.model.fold(solution, X, bases)
         return self.compute(runner, {"loadings": loadings}, f"{BLOCKS}/folded", inputs)["loadings"]
+
+    def _measured(self, new: Matrix) -> np.ndarray | None:
+        """A mask of the model's columns, if the data is known to lack some that would pass for zeros."""
+        lacking, model = new.details.get("unmeasured"), self.model
+        if (
+            not lacking
+            or len(new.shape) > 2
+            or model.named_needs.absent != "zero"
+            or not model.predicts_values
+        ):
+            return None
+        kept = self.weighting.kept if self.weighting else None
+        mask = np.ones(new.shape[1] if kept is None else len(kept), bool)
+        mask[lacking] = False
+        mask = mask if kept is None else mask[kept]
+        return None if mask.all() else mask
 
     def compute(
         self, runner: Runner, outputs: Mapping[str, Expr], folder: str, given: Mapping[str, Stored] = {}

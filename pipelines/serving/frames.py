@@ -41,7 +41,7 @@ def annotate(fitted: Fitted, programs: np.ndarray, adata: Any, key: str, sample:
     of_rows = [name for name, own in fitted.ids.items() if own is fitted.mode_ids[0]]
     loadings = np.asarray(fitted.factors[(fitted.model.memberships or of_rows)[0]])[cells]
     if fitted.model.memberships:
-        labels = np.where(cells < 0, -1, clusters(loadings).filled(-1))
+        labels = np.where(cells < 0, -1, clusters(loadings, fitted.summary).filled(-1))
         adata.obs[f"{key}_cluster"] = pd.Categorical.from_codes(
             labels, list(map(str, range(loadings.shape[1])))
         )

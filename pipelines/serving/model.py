@@ -204,7 +204,7 @@ class Served(Fitted):
 
         if len(self.mode_ids) > 2:
             raise Refusal("A history is for a model of a matrix. For a tensor, give transform() the entries.")
-        if not isinstance(history, Mapping) and self.model.needs.absent == "missing":
+        if not isinstance(history, Mapping) and self.model.named_needs.absent == "missing":
             raise Refusal("This model is of ratings, so a history needs them too: {item: rating, ...}.")
         places = self._places(1, items := _listed(history))
         values = np.array([history[item] if isinstance(history, Mapping) else 1 for item in items], float)

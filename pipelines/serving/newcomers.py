@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matrixops.algorithms.folding import solve_rows
+from matrixops.algorithms.quadratic import solve_rows
 from matrixops.errors import Refusal
 from matrixops.ingest import Reading, ids, ingest, rows
 from matrixops.job import Runner

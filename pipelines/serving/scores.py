@@ -88,7 +88,7 @@ def of_clusters(fitted: Fitted, path: str, given: Reading) -> Scores:
         places, labels = np.arange(size), _in_order(path, given, size, refusal)
     is_labelled = places >= 0
     pieces = (fitted.factors[name][part] for part in block_slices(fitted.solution.factors[name]))
-    found = np.concatenate([clusters(piece).filled(-1) for piece in pieces])[is_labelled]
+    found = np.concatenate([clusters(piece, fitted.summary).filled(-1) for piece in pieces])[is_labelled]
     truth = labels[places[is_labelled]].astype(str)
     ours, theirs = (
         {"nmi": normalized_mutual_info_score(truth, each), "ari": adjusted_rand_score(truth, each)}

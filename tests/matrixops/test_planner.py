@@ -1,3 +1,4 @@
+import operator
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from matrixops.matrix import Layout, Matrix
 from matrixops.phases import Limits
 from matrixops.planner import plan
 from matrixops.storage.stores import Stored
+from pipelines.models.consensus import ConsensusNMFModel
 from pipelines.models.convex import ConvexNMFModel
 from pipelines.models.cp import CPModel
 from pipelines.models.nmf import NMFModel
@@ -25,11 +27,12 @@ def described(rows, columns, entries, minimum=1.0):
 
 
 def iteration(model, X, limits):
-    factors = {name: stored(name, shape, "float64") for name, shape in model.shapes(X).items()}
+    factors = {name: stored(name, shape, "float64") for name, shape in model.iterated(X).items()}
+    kept = {name: stored(name, each.shape, each.dtype) for name, each in model.kept(X, factors).items()}
     return plan_loop(
-        factors,
-        lambda old: dict(zip(old, model.update(X, *old.values()), strict=True)),
-        lambda new: model.objective(X, *new.values()),
+        factors | kept,
+        lambda _: operator.or_(*model.step(X, factors, kept)),
+        lambda new: model.objective(X, *(new[name] for name in factors)),
         limits,
     )
 
@@ -60,7 +63,9 @@ def test_stepwise_nmf_is_the_papers_jobs():
     [
         (NMFModel(rank=8, solver="mu"), 1, 2**30, 1),
         (NMFModel(rank=8, l1=0.1, l2=0.1), 1, 2**30, 1),
-        (NMFModel(rank=8, loss="kl"), 1, 2**30, 1),
+        (NMFModel(rank=8, loss="kl", solver="mu"), 1, 2**30, 1),
+        (NMFModel(rank=8, loss="kl"), 1, 2**30, 2),
+        (ConsensusNMFModel(rank=8, restarts=5), 1, 2**30, 1),
         (NMFModel(rank=8, solver="mu"), 1, 2**16, 2),
         (ConvexNMFModel(rank=8, cluster="rows"), 1, 2**30, 2),
         (ConvexNMFModel(rank=8, cluster="columns"), 1, 2**30, 2),

@@ -42,3 +42,31 @@ def test_non_negative_cp_recovers_planted_factors(fit):
 def test_errors_on_real_tensors(fit, data, name, rank, limit):
     """The limits for enron and kinship are 1% above what pyttb's cp_als typically reaches."""
     assert fit(CP, data / name, rank=rank).summary["relative_error"] <= limit
+
+
+def test_kl_reaches_the_divergence_of_cp_apr_on_enron(fit, data):
+    """pyttb's ends between 204,000 and 209,000."""
+    model = fit(CP, data / "enron/enron.tns", rank=10, loss="kl")
+    *cells, x = np.loadtxt(data / "enron/enron.tns").T
+    P = whole(model.factors)
+    divergence = (x * np.log(x / P[tuple(index.astype(int) - 1 for index in cells)]) - x).sum() + P.sum()
+    assert model.summary["converged"] and model.history[-1] == pytest.approx(divergence)
+    assert divergence <= 209_000
+
+
+def test_components_that_cancel_are_told_and_l2_prevents_them(fit, caplog):
+    """This tensor of rank 3 has no best approximation of rank 2 (de Silva and Lim, 2008)."""
+    a, b = np.linalg.qr(np.random.default_rng(0).normal(size=(6, 2)))[0].T
+    X = sum(np.einsum("i,j,k", *vectors) for vectors in [(a, a, b), (a, b, a), (b, a, a)])
+    assert (
+        min(fit(CP, X, rank=2, l2=0.1).summary["lowest_congruence"]) > -0.85 and "cancel" not in caplog.text
+    )
+    fit(CP, X, rank=2, init="random")
+    assert "Components 0 and 1 largely cancel each other" in caplog.text
+
+
+@pytest.mark.parametrize("loss", ["frobenius", "kl"])
+def test_penalised_rows_fold_in_to_their_own_loadings(fit, loss):
+    X = np.random.default_rng(0).poisson(20 * whole(start(U=(20, 2), V=(15, 2), W=(10, 2))) ** 2)
+    model = fit(CP, X, rank=2, loss=loss, l2=0.01, tol=1e-12, iterations=2000)
+    assert distance(model.transform(X), model.factors["U"]) < 1e-4

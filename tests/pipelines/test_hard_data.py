@@ -104,7 +104,7 @@ def test_cp_recovers_sparse_factors_of_either_sign():
 
 def test_a_flat_stretch_does_not_stop_cp():
     X, floor = planted((25, 25, 25), 4, seed=38)
-    summary = estimators.CP(4, init="random").fit(X).summary_
+    summary = estimators.CP(4, init="random", extrapolate=False).fit(X).summary_
     history = np.array(summary["history"])
     assert np.sum((-np.diff(history) < 3e-5 * history[1:]) & (history[1:] > 2 * history[-1])) > 3
     assert summary["converged"] and summary["relative_error"] < floor

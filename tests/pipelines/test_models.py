@@ -7,7 +7,7 @@ from scipy import io, sparse
 from scipy.optimize import linear_sum_assignment
 from sklearn import decomposition
 from sklearn.feature_extraction.text import TfidfTransformer
-from sklearn.metrics.cluster import contingency_matrix
+from sklearn.metrics.cluster import contingency_matrix, normalized_mutual_info_score
 
 from matrixops.errors import Refusal
 from pipelines import CP, NMF, ConvexNMF, TriFactorization
@@ -17,6 +17,8 @@ MODELS = {
     "mu": (NMF, {"solver": "mu"}),
     "mu from random": (NMF, {"solver": "mu", "init": "random"}),
     "kl": (NMF, {"loss": "kl"}),
+    "kl by mu": (NMF, {"loss": "kl", "solver": "mu"}),
+    "kl penalised": (NMF, {"loss": "kl", "l1": 0.01, "l2": 0.02}),
     "hals penalised": (NMF, {"l1": 0.01, "l2": 0.02}),
     "mu penalised": (NMF, {"solver": "mu", "l1": 0.01, "l2": 0.02}),
     "convex": (ConvexNMF, {}),
@@ -24,6 +26,7 @@ MODELS = {
     "tri": (TriFactorization, {}),
     "cp": (CP, {}),
     "cp non-negative": (CP, {"nonnegative": True}),
+    "cp kl": (CP, {"loss": "kl", "l2": 0.01}),
 }
 
 
@@ -141,19 +144,20 @@ def test_more_iterations_continue_to_the_same_bits(model, tmp_path):
 
 @pytest.mark.parametrize("model", [name for name in MODELS if name != "tri"], indirect=True)
 @pytest.mark.parametrize("seed", range(3))
-def test_objective_never_rises(model, seed):
+def test_without_extrapolation_the_objective_never_rises(model, seed):
     random = np.random.default_rng(seed)
     X = counts(*random.integers(5, 60, 2), density=random.uniform(0.05, 0.9), seed=seed)
-    if model.name.startswith(("convex", "cp")) and seed:
+    if model.name.startswith(("convex", "cp")) and "kl" not in model.name and seed:
         X.data *= random.choice([-1, 1], X.nnz)
-    assert np.diff(model(X, seed=seed, iterations=40).history).max() <= 1e-12 * np.square(X.data).sum()
+    history = model(X, seed=seed, iterations=40, extrapolate=False).history
+    assert np.diff(history).max() <= 1e-12 * np.square(X.data).sum()
 
 
 @pytest.mark.parametrize("loss", ["frobenius", "kl"])
-def test_both_plans_stop_at_the_first_small_change(fit, loss):
-    fused, stepwise = (fit(NMF, counts(), rank=3, loss=loss, tol=1e-3, plan=p) for p in ("fused", "stepwise"))
-    changes = -np.diff(fused.history) / fused.history[:-1]
-    assert fused.summary["converged"] and changes[-1] <= 1e-3 < changes[:-1].min()
+def test_both_plans_stop_where_less_than_tol_is_left_to_gain(fit, loss):
+    fused, stepwise = (fit(NMF, counts(), rank=3, loss=loss, tol=1e-5, plan=p) for p in ("fused", "stepwise"))
+    end = fit(NMF, counts(), rank=3, loss=loss, tol=0).history[-1]
+    assert fused.summary["converged"] and fused.history[-1] < (1 + 1e-5) * end and len(fused.history) < 150
     assert fused.summary["iterations"] == stepwise.summary["iterations"] == len(fused.history)
 
 
@@ -239,3 +243,38 @@ def test_a_rise_does_not_stop_tri_factorization(fit):
     init = {"F": np.array([[2.0]]), "S": np.array([[1.0]]), "G": np.array([[2.0]])}
     fitted = fit(TriFactorization, np.array([[4.0]]), rank=1, init=init)
     assert fitted.history[0] == pytest.approx(4) and fitted.summary["relative_error"] < 1e-3
+
+
+@pytest.mark.parametrize(("task", "options"), [(NMF, {}), (NMF, {"loss": "kl"}), (ConvexNMF, {}), (CP, {})])
+def test_extrapolation_saves_iterations(fit, task, options):
+    fast, plain = (
+        fit(task, counts(), rank=5, iterations=n, tol=0, extrapolate=way, **options).history[-1]
+        for n, way in [(40, True), (60, False)]
+    )
+    assert fast < plain
+
+
+def test_a_named_rule_is_not_extrapolated_unless_asked():
+    given = [{}, {"loss": "kl"}, {"solver": "hals"}, {"sweeps": 1}, {"solver": "mu", "extrapolate": True}]
+    assert [NMF.model_class(rank=2, **options).extrapolate for options in given] == [1, 1, 0, 0, 1]
+
+
+def test_small_gains_stop_a_fit_only_once_they_shrink():
+    model, steps = NMF.model_class(rank=2), np.arange(40)
+    assert model.has_converged(1 + 0.5**steps, 1e-4)
+    assert not model.has_converged(1 - 1e-6 * steps, 1e-4)
+    assert not model.has_converged(1 + 1e-3 * 0.995**steps, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_default_nmf_finds_the_classes_of_classic3(fit, data, seed):
+    """scikit-learn's labels have an NMI of 0.909."""
+    classic3 = io.loadmat(data / "classic3/classic3.mat")
+    F = fit(NMF, TfidfTransformer().fit_transform(classic3["A"]), rank=3, seed=seed).factors["F"]
+    assert normalized_mutual_info_score(classic3["labels"].ravel(), F.argmax(axis=1)) > 0.899
+
+
+@pytest.mark.long
+def test_kl_converges_on_pbmc(fit, data):
+    fitted = fit(NMF, data / "10x-pbmc-facs/filtered_feature_bc_matrix", rank=10, loss="kl")
+    assert fitted.summary["converged"] and fitted.history[-1] <= 5_315_000

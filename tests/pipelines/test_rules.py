@@ -123,7 +123,7 @@ def test_dense_input_gives_the_sparse_result(fit, memory, loss):
 def test_float32_stays_float32_and_reports_its_true_error(fit):
     F, G = start(F=(90, 3), G=(70, 3)).values()
     X = (F @ G.T).astype(np.float32)
-    model = fit(NMF, X, rank=3, dtype="float32", iterations=60, tol=0)
+    model = fit(NMF, X, rank=3, dtype="float32", solver="hals", iterations=60, tol=0)
     F, G = model.factors["F"], model.factors["G"]
     assert F.dtype == G.dtype == np.float32
     assert model.summary["relative_error"] == pytest.approx(distance(F @ G.T.astype(float), X), rel=1e-3)

@@ -31,7 +31,7 @@ def _as_cells(source: OpenedInput, types: list[str], wanted: str) -> OpenedInput
 
 def _of_type(source: OpenedInput, mode: int, types: list[str], wanted: str) -> OpenedInput:
     """Counts of antibodies and guides dwarf those of genes."""
-    counts = Counter(types)
+    source.declares, counts = True, Counter(types)
     if wanted != "all" and (GENES in counts or (wanted and any(counts))):
         wanted = choose(source.name, wanted or GENES, [*counts, "all"], list(counts))
         if others := ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if kind != wanted):
@@ -186,6 +186,7 @@ def stack(name: str, samples: list[OpenedInput]) -> OpenedInput:
     )
     source.axes = {0: genes[0].take(np.flatnonzero(shared)), 1: Legend.of(names)}
     source.samples_in_columns, source.modes, source.samples = True, ["gene", "cell"], labels
+    source.declares = True
     for mask, what in samples[0].extras.values():
         source.extras[0] = mask[shared], what
     sizes = ", ".join(f"{label} ({len(each):,} cells)" for label, each in zip(labels, cells, strict=True))

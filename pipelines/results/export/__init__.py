@@ -36,7 +36,11 @@ def export(
     factors = open_factors(source, state)
     with store.staging() as staged:
         with ThreadPoolExecutor(WRITERS, "export") as pool:
-            labels = {f.name: pool.submit(write_labels, staged, f) for f in factors if f.name in memberships}
+            labels = {
+                f.name: pool.submit(write_labels, staged, f, summary)
+                for f in factors
+                if f.name in memberships
+            }
             tables = [pool.submit(write_values, staged, factor) for factor in factors]
             arrays = {factor.name: pool.submit(write_npy, staged, factor) for factor in factors}
             surveys = [survey(factor) for factor in factors if factor.has_components]

@@ -56,22 +56,22 @@ def _top(factor: Factor, lengths: Array) -> list[Top]:
 def _enter(rows: Array, first: int, scales: Array, numbers: Array, values: Array, scores: Array) -> None:
     """Insert each row into the lists of the components for which it is among the most distinctive.
 
-    The score is (g - m)^2 / g, where g is a value and m the mean of the other components' values in its row.
-    That is g for a row of one component alone, and 0 for one that all share alike, however large it is.
+    The score is g s^3, where g is a value and s its share of the row's positive values. That is g for a row
+    of one component alone. A row that is large everywhere scores little, and 0 where it is below its mean.
     """
     rank, bars = len(scales), scores[:, -1].copy()
-    each_other = 1 / max(rank - 1, 1)
+    least_share = (1 + 1e-9) / rank if rank > 1 else 0.0
     for i in range(len(rows)):
         total, better = 0.0, 0
         for k in range(rank):
             total += max(rows[i, k] * scales[k], 0.0)
+        each = 1 / total if total > 0 else 0.0
         for k in range(rank):  # without a branch, since most rows enter no list
             g = rows[i, k] * scales[k]
-            excess = g - (total - g) * each_other
-            better += (excess > 0) & (excess * excess > bars[k] * g)
+            better += (g * each > least_share) & (g * (g * each) ** 3 > bars[k])
         for k in range(rank if better else 0):
             g = rows[i, k] * scales[k]
-            score = max(g - (total - g) * each_other, 0.0) ** 2 / g if g > 0 else 0.0
+            score = g * (g * each) ** 3 if g * each > least_share else 0.0
             if score > bars[k]:
                 at = TOP - 1
                 while at and scores[k, at - 1] < score:

@@ -13,6 +13,7 @@ class Score(TypedDict):
     converged: bool
     held_out_error: float
     held_out_rmse: NotRequired[float]
+    stability: NotRequired[float]  # the mean cosine of the components of fits from different starts
     score: NotRequired[float]  # the one of Evaluate that the settings name, and its baseline's
     baseline: NotRequired[float]
 
@@ -51,7 +52,7 @@ def _table(summary: RanksSummary) -> tuple[list[str], list[list[str]]]:
     headings = {"rank": "Rank", "held_out_error": "Held-out error", "held_out_rmse": "Held-out RMSE"}
     if name := summary["settings"].get("score"):
         headings = {"rank": "Rank", "score": f"Held-out {name}", "baseline": "Its baseline"}
-    headings |= {"iterations": "Iterations", "converged": "Converged"}
+    headings |= {"stability": "Stability", "iterations": "Iterations", "converged": "Converged"}
     shown = [key for key in headings if key in summary["scores"][0]]
     return [headings[key] for key in shown], [
         [_cell(dict(score)[key]) for key in shown] for score in summary["scores"]
@@ -70,7 +71,7 @@ def _cautions(summary: RanksSummary) -> list[str]:
         if all(sign * score["score"] <= sign * score["baseline"] for score in summary["scores"]):
             return ["No rank beats the baseline."]
     elif min(score["held_out_error"] for score in summary["scores"]) >= 1:
-        return ["No rank predicts the held-out cells better than zeros do."]
+        return ["No rank predicts the held-out cells better than a constant does."]
     if summary["suggested_rank"] == summary["ranks"][-1]:
         return ["The error is still falling at the largest rank. Add larger ones to --ranks."]
     return []

@@ -11,6 +11,7 @@ from matrixops.arrow import to_arrow
 from pipelines.results.export.components import Survey
 from pipelines.results.export.factors import Factor, Mode
 from pipelines.results.export.replacing import durable
+from pipelines.summary import Summary
 
 CSV_VALUES = 100_000  # in one table; printing a number costs many times as much as storing it
 COPIED_VALUES = 10_000_000  # above it, a factor with no ids gets no table, which would only repeat its .npy
@@ -34,14 +35,14 @@ def write_values(folder: str, factor: Factor) -> None:
     _write(f"{folder}/{factor.name}", size * rank, batches)
 
 
-def write_labels(folder: str, factor: Factor) -> np.ndarray:
+def write_labels(folder: str, factor: Factor, summary: Summary) -> np.ndarray:
     """Each row's largest component; a row of zeros has none. Returns the sizes of the clusters."""
     sizes = np.zeros(factor.shape[1], np.int64)
 
     def batches() -> Iterator[Columns]:
         sizes[:] = 0
         for first, rows in factor.chunks():
-            labels = clusters(rows)
+            labels = clusters(rows, summary)
             sizes[:] += np.bincount(labels.compressed(), minlength=len(sizes))
             yield _keys(factor.mode, first, len(rows)) | {"cluster": labels}
 
@@ -49,8 +50,12 @@ def write_labels(folder: str, factor: Factor) -> np.ndarray:
     return sizes
 
 
-def clusters(rows: np.ndarray) -> np.ma.MaskedArray:
-    labels = rows.argmax(axis=1).astype(np.int32)
+def clusters(rows: np.ndarray, summary: Summary) -> np.ma.MaskedArray:
+    labels = (
+        (rows * summary["label_weights"] if "label_weights" in summary else rows)
+        .argmax(axis=1)
+        .astype(np.int32)
+    )
     return np.ma.array(labels, mask=rows[np.arange(len(rows)), labels] <= 0)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import nnls
 
-from matrixops.algorithms.folding import solve_rows
+from matrixops.algorithms.quadratic import solve_rows
 
 
 def problem(seed, cells=30):

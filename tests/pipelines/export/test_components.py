@@ -7,7 +7,7 @@ from pipelines import NMF
 from pipelines.results.export import factors, topic_lines
 
 CUISINES = [{"basil", "pasta"}, {"miso", "nori"}, {"tortilla", "chipotle"}, {"ghee", "turmeric"}]
-NEWS = [{"labour", "elect"}, {"game", "match"}, {"growth", "bank"}, {"mobil", "technolog"}, {"film", "oscar"}]
+NEWS = [{"labour", "elect"}, {"team", "match"}, {"growth", "bank"}, {"mobil", "technolog"}, {"film", "oscar"}]
 
 
 def each_is_in_one(groups, components):
@@ -44,8 +44,8 @@ def test_top_names_follow_the_stated_score_across_chunks(fit, tmp_path, monkeypa
     assert len(table) == 2 * 4 * 20
     for (name, k), top in table.groupby(["factor", "component"]):
         unit = run.factors[name] / np.linalg.norm(run.factors[name], axis=0)
-        excess = np.maximum(unit[:, k] - np.delete(unit, k, axis=1).mean(axis=1), 0)
-        scores = excess**2 / np.maximum(unit[:, k], 1e-300)
+        share = unit[:, k] / np.maximum(unit.sum(axis=1), 1e-300)
+        scores = unit[:, k] * share**3 * (share > 1 / 4)
         assert top["id"].tolist() == np.argsort(-scores)[:20].tolist()
         assert top["place"].tolist() == list(range(1, 21))
         np.testing.assert_allclose(top["score"], scores[top["id"]])

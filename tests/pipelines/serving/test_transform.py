@@ -39,10 +39,10 @@ def test_loadings_are_those_of_nnls_with_columns_matched_by_id(served, serve, na
     B = model.factors["F" if name == "convex" else "G"] @ model.factors.get("S", np.eye(3)).T
     expected = non_negative(B, X.to_numpy())
     assert table.id.tolist() == sorted({*some[rows], *unknown[rows]})
-    np.testing.assert_allclose(loadings(table), expected, atol=1e-9)
-    assert (
-        table.cluster.fillna(-1).tolist() == np.where(expected.any(axis=1), expected.argmax(1), -1).tolist()
-    )
+    found = loadings(table)  # which are not unique where S is nearly singular
+    np.testing.assert_allclose(found @ B.T, expected @ B.T, atol=1e-5 if name == "tri" else 1e-9)
+    labels = (found * np.linalg.norm(B, axis=0) if name == "convex" else found).argmax(1)
+    assert table.cluster.fillna(-1).tolist() == np.where(expected.any(axis=1), labels, -1).tolist()
 
 
 @pytest.mark.parametrize("weighting", ["tfidf", "lognorm"])
@@ -187,3 +187,35 @@ def test_columns_in_another_order_are_refused_though_their_ids_overlap(fit, serv
 def test_what_cannot_be_folded_in_is_refused(served, serve, name, lines, message):
     with pytest.raises(Refusal, match=message):
         serve(Transform, served(name).run, "\n".join(["user,item,rating", *lines]))
+
+
+@pytest.mark.parametrize("loss", ["frobenius", "kl"])
+def test_columns_that_a_table_lacks_were_not_measured(fit, serve, tmp_path, loss):
+    random = np.random.default_rng(0)
+    X = pd.DataFrame(random.random((30, 3)) @ random.random((3, 40)) ** 4).add_prefix("gene")
+    X.to_parquet(tmp_path / "all.parquet")
+    F = fit(NMF, tmp_path / "all.parquet", tmp_path / "run", rank=3, loss=loss, format="table").factors["F"]
+    X.iloc[:, ::-2].to_parquet(tmp_path / "half.parquet")
+    assert distance(loadings(serve(Transform, tmp_path / "run", tmp_path / "half.parquet")), F) < 1e-2
+    X.iloc[:, :2].to_parquet(tmp_path / "few.parquet")
+    with pytest.raises(Refusal, match="has 2 of the model's 40 columns"):
+        serve(Transform, tmp_path / "run", tmp_path / "few.parquet")
+
+
+@pytest.mark.parametrize(
+    "options", [{"weighting": "lognorm"}, {"weighting": "variance", "keep_columns": 2000}]
+)
+@pytest.mark.long
+def test_cells_keep_their_labels_with_half_of_the_genes(fit, serve, data, tmp_path, options):
+    source, half = data / "10x-pbmc-facs/filtered_feature_bc_matrix", tmp_path / "half"
+    F = fit(NMF, source, tmp_path / "run", rank=10, **options).factors["F"]
+    genes = pd.read_csv(source / "features.tsv.gz", sep="\t", header=None)
+    kept = np.random.default_rng(0).random(len(genes)) < 0.5
+    half.mkdir()
+    io.mmwrite(half / "matrix.mtx", io.mmread(source / "matrix.mtx.gz").tocsr()[kept])
+    genes[kept].to_csv(half / "features.tsv", sep="\t", header=False, index=False)
+    (half / "barcodes.tsv.gz").write_bytes((source / "barcodes.tsv.gz").read_bytes())
+    table = serve(Transform, tmp_path / "run", half)
+    print("KEPT", np.mean(table.cluster == F.argmax(axis=1)), loadings(table).mean())
+    assert np.mean(table.cluster == F.argmax(axis=1)) >= 0.94
+    assert loadings(table).mean() == pytest.approx(1, abs=0.1)
