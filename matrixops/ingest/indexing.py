@@ -124,7 +124,7 @@ class Indexer:
         """A mask of the indices that are data, and that no pattern drops."""
         source, kept = self.source, np.ones(len(legend), bool)
         reasons = [extra] if (extra := source.extras.get(1 - mode if source.turned else mode)) else []
-        if source.complete and legend.labels.dtype.hasobject:
+        if "table" in (source.setup or ()) and legend.labels.dtype.hasobject:
             reasons.append((_matching(legend, COUNTERS.fullmatch), "counters of reads that are in no gene"))
         if final < 2 and (pattern := getattr(reading, option := PATTERNS[final])):
             if not len(legend):

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from matrixops.errors import Refusal
+from matrixops.errors import Refusal, UnchosenColumns
 from matrixops.ingest.options import Reading
 from matrixops.ingest.readers.columnar import describe, to_chunk
 from matrixops.ingest.readers.fields import BadRow, refuse_line
@@ -24,6 +24,12 @@ def open_json(name: str, paths: list[str], reading: Reading, modes: list[str] | 
     objects = next(filter(None, map(_top, texts)), [])
     fields = dict.fromkeys(field for each in objects for field in each)
     top = pa.table({field: _column([each.get(field) for each in objects]) for field in fields})
+    is_assumed = not (reading.columns or reading.format) and modes is None
+    if is_assumed and len(fields) == 3 and not all(map(pa.types.is_string, top.schema.types[:2])):
+        raise UnchosenColumns(
+            f"The fields of JSON have no order. Name the two ids of {name} and then the value with --columns, "
+            f"from {', '.join(fields)}."
+        )
     count = estimated_entries(paths, 8 * len(fields) or 1) + 1 if objects else 0
     source = describe(name, top, count, 8 * len(fields), reading, modes, list(keys_of(name, paths[0])))
     values = (
@@ -85,7 +91,7 @@ def read_part(setup: dict[str, Any], part: dict[str, Any], size: int) -> Iterato
             if len(table := pa.json.read_json(pa.py_buffer(piece), reading, options)):
                 yield to_chunk(text.path, setup, table, part["keys"])
         except pa.ArrowInvalid as error:
-            raise Refusal(f"{text.path}, after line {text.lines_before(offset):,}: {error}") from None
+            raise Refusal(f"{text.path}, from line {text.lines_before(offset) + 1:,} on: {error}") from None
         except BadRow as bad:
             filled = [number for number, line in enumerate(piece.split(b"\n")) if line.strip()]
             line = filled[min(bad.row, len(filled) - 1)]

@@ -116,11 +116,17 @@ def _places(fields: list[str]) -> list[int]:
 def _split(path: str, text: str) -> list[list[str]]:
     """A name may hold a comma. So only a tab always parts fields, and other marks need a sign of a table."""
     lines = text.split("\n")
-    for mark in () if "\t" in text else ("::", "|", ";", ","):
-        starts = [line.partition(mark)[0].strip('" ') for line in lines if line.strip()]
-        is_table = plain_extension(path) == "csv" and mark in ";,"
-        is_table = is_table or bool(HEADER.fullmatch(starts[0])) or all(map(str.isdecimal, starts))
-        if is_table and mark in lines[0] and sum(mark in line for line in lines) > len(starts) / 2:
+    for mark in ("\t", "::", "|", ";", ","):
+        starts = [line.partition(mark)[0].strip('" ') for line in lines if mark in line]
+        if 2 * len(starts) <= len(list(filter(None, lines))):
+            continue
+        if mark == "\t":
+            break
+        is_csv, is_numbered = (
+            plain_extension(path) == "csv" and mark in ";,",
+            sum(map(str.isdecimal, starts)) > len(starts) / 2,
+        )
+        if is_csv or is_numbered or (mark in lines[0] and HEADER.fullmatch(starts[0])):
             if mark in ";,":
                 return list(csv.reader(text.splitlines(keepends=True), delimiter=mark, skipinitialspace=True))
             return [line.split(mark) for line in lines]

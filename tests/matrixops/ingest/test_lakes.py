@@ -109,6 +109,8 @@ def test_json_lines_need_only_agree_on_the_chosen_fields(load, write):
     assert load(write("x.jsonl", text), columns="u,tags:split,day,n").entries() == expected
     with pytest.raises(Refusal, match="line 3,003: an id is missing"):
         load(write("x.jsonl", text + '\n{"n": 1, "day": "x"}\n'), columns="u,day,n")
+    with pytest.raises(Refusal, match="have no order.*from item, n, user"):
+        load(write("x.jsonl", '{"item": 1, "n": 5, "user": 2}\n'))
     with pytest.raises(Refusal, match="line 1: JSON lines have an object on each line"):
         load(write("x.json", json.dumps(lines[:2], indent=1)))
 

@@ -49,6 +49,7 @@ def test_names_with_an_index_of_their_own_are_not_taken_in_order(load, write):
     [
         ("films.csv", "film,title,year\n" + "".join(f'{n},"{title}",1999\n' for n, title in FILMS)),
         ("films.dat", "".join(f"{n}::{title}::War|Drama\n" for n, title in FILMS)),
+        ("films.csv", "Exported\ttoday\n" + "".join(f'{n},"{title}"\n' for n, title in FILMS)),
         ("u.item", "".join(f"{n}|{title}|1999\n" for n, title in FILMS)),
     ],
 )
