@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from matrixops.errors import DamagedBlock, Refusal
-from matrixops.ingest import ids
+from matrixops.ingest import ids, weighting_of
 from matrixops.matrix import Matrix
 from matrixops.runs.folder import RESULT, RunFolder
 from matrixops.storage.blocks import check_version
@@ -27,12 +27,13 @@ def run_of(path: str) -> str:
 
 
 def has_ids(store: FileStore, modes: Modes) -> bool:
-    """False while a repair has yet to read the input again. Damaged ids raise DamagedBlock."""
+    """False while a repair has yet to read the input again. Damaged ids or weights raise DamagedBlock."""
     if not all(store.has(matrix) for matrix, _ in modes.values()):
         return False
     if not store.files.checks:
         for matrix, mode in modes.values():
-            ids(store, Matrix.open(store, matrix), mode)
+            ids(store, opened := Matrix.open(store, matrix), mode)
+            weighting_of(store, opened)
     return True
 
 

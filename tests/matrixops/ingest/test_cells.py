@@ -213,3 +213,13 @@ def test_a_model_reads_new_cells_as_it_read_its_own(tmp_path, weighting, named):
             model.transform(each), model.factors["F"], atol=0.01 * model.factors["F"].max()
         )
     assert len(model.recommend(history=model.ids["G"][:3], top=2)) == 2
+
+
+def test_a_damaged_choice_of_columns_is_made_again(tmp_path):
+    np.save(data := str(tmp_path / "X.npy"), counts())
+    task = pipelines.NMF(data=data, keep_columns=30, rank=3, out=str(tmp_path / "run"))
+    task.run()
+    next((tmp_path / "run/blocks/data/weights").glob("weights*")).write_bytes(b"lost")
+    assert not task.complete()
+    task.run()
+    assert pipelines.load(task.out).weighting.kept.sum() == 30
