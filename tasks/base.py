@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 import luigi
 
@@ -19,6 +19,7 @@ from tasks.engines.local import DEFAULT_MEMORY, LocalEngine
 from tasks.engines.session import Engine, Monitor, Session
 from tasks.jobs import JobTask, TaskSession
 from tasks.luigi_internals import console
+from tasks.luigi_internals.luigid import is_default
 from tasks.parameters import Location, Text, Whole
 
 log = logging.getLogger("factorflow")
@@ -30,6 +31,7 @@ _engine: ContextVar[Engine | None] = ContextVar("engine", default=None)
 @contextmanager
 def _session(engine: Engine, store: FileStore, display: Display) -> Iterator[Session]:
     token, workers = _engine.set(engine), console.core().workers if engine.forks else 1
+    display.claim()
     try:
         with engine.session(store) as opened:
             yield TaskSession(store, opened.local, opened.cluster, workers=workers, display=display)
@@ -50,7 +52,11 @@ def displayed(run: Callable[[Any], None]) -> Callable[[Any], None]:
         if _display.get():
             return run(task)
         console.start_task(task.command)
-        token, cause, is_interrupted = _display.set(display := display_for(task)), None, False
+        token, cause, is_interrupted = (
+            _display.set(display := display_for(task, task.shown_stages)),
+            None,
+            False,
+        )
         try:
             return run(task)
         except BaseException as error:
@@ -71,6 +77,7 @@ class CommandTask(luigi.Task):
     engine = Text(significant=False, description="local, dask, or hadoop, the default for an hdfs:// --out")
 
     is_base = True
+    shown_stages: ClassVar[tuple[str, ...]] = ()  # of its work, in order, for Luigi's web UI
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -80,6 +87,11 @@ class CommandTask(luigi.Task):
     def get_task_family(cls) -> str:
         """Our abstract tasks stay out of the way of a user's task with the same name."""
         return f"factorflow.{cls.__name__}" if vars(cls).get("is_base") else super().get_task_family()
+
+    def to_str_params(self, only_significant: bool = False, only_public: bool = False) -> dict[str, str]:
+        """luigid lists these, so defaults are left out. The id is made from all the significant ones."""
+        given = super().to_str_params(only_significant, only_public)
+        return {name: text for name, text in given.items() if only_significant or not is_default(self, name)}
 
     @property
     def is_command(self) -> bool:
@@ -125,14 +137,20 @@ class CommandTask(luigi.Task):
 
         return ResidentEngine(hadoop, monitor)
 
-    def show(self, message: str, fraction: float) -> None:
+    def show(self, message: str, fraction: float | None = None) -> None:
         """Tell Luigi's web UI how far the task is."""
         if not (display := _display.get()):
             return
         if display.task is self:
             display.show(message, fraction)
         else:  # the fraction is that of the task that runs this one
-            display.show(f"{self.out}: {message}", display.root.fraction)
+            inner = str(self.out).removeprefix(f"{display.out}/")
+            display.show(f"{inner}: {message}", display.root.fraction)
+
+    def show_stage(self, stage: str) -> None:
+        """Tell Luigi's web UI which of its `shown_stages` the task is in."""
+        if display := _display.get():
+            display.enter(stage)
 
     def announcement(self) -> str:
         """What the command prints at its end."""

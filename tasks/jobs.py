@@ -118,6 +118,24 @@ def _from_workers(hear: Tell) -> Iterator[Tell]:
 
 
 @dataclass
+class ShownSession(Session):
+    """Runs jobs in an engine's memory, where they are too short to be tasks, and shows them all the same."""
+
+    folder: FileStore = field(kw_only=True)
+    display: Display = field(kw_only=True)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        self.display.plan(jobs, self.folder, {job.folder for job in jobs if self.store.has(job.folder)})
+        super().run(jobs)
+
+    def run_job(self, job: Job, monitor: Monitor) -> tuple[float, int]:
+        self.display.update(path := self.folder.path(job.folder), status=RUNNING)
+        cost = super().run_job(job, monitor)
+        self.display.update(path, status=DONE)
+        return cost
+
+
+@dataclass
 class TaskSession(Session):
     """Runs jobs as Luigi tasks."""
 
@@ -131,6 +149,14 @@ class TaskSession(Session):
         missing = [job for job in jobs if job.folder not in done]
         for start in range(0, len(missing), WINDOW):
             self._run_window(missing[start : start + WINDOW])
+
+    @contextmanager
+    def resident(self) -> Iterator[Session]:
+        with super().resident() as plain:
+            if plain is self or not self.display.is_watched:
+                yield plain
+            else:
+                yield ShownSession(**vars(plain), folder=self.store, display=self.display)
 
     def _run_window(self, jobs: list[Job]) -> None:
         outcomes: dict[str, Any] = {}

@@ -76,6 +76,8 @@ class _Repeated(console.Appended):
 
     def parse(self, text: Any) -> Any:
         parse = super().parse
+        if isinstance(text, list) and len(text) == 1:  # luigid's command to re-run gives that list, too
+            (text,) = text
         several = json.loads(text) if isinstance(text, str) and text.startswith('["') else text
         return list(map(parse, several)) if isinstance(several, list) else parse(text)
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from matrixops.errors import DamagedBlock, Failure, Refusal, flag
 from matrixops.runs.checkpoints import BLOCKS, ITERATIONS, Checkpoints
 from matrixops.runs.identity import Identity, Record
+from matrixops.runs.log import RunLog, find_log
 from matrixops.storage.blocks import VERSION, check_version
 from matrixops.storage.files import STAGING
 from matrixops.storage.paths import files_at
@@ -34,6 +35,10 @@ class Workspace:
     def admit(self, identity: Identity) -> None:
         """Refuse what cannot be begun here, before anything is written."""
         identity.require_inputs()
+
+    def log(self, identity: Identity) -> RunLog | None:
+        """Only a run keeps one."""
+        return None
 
     def begin(self, identity: Identity, memory: int) -> int:
         """Record the work if it is new. Returns the budget to plan for."""
@@ -117,6 +122,9 @@ class RunFolder(Workspace):
             return not (self.store.has(LOCK) and all(map(OUR_NAME.fullmatch, self.store.names(name))))
         return False
 
+    def log(self, identity: Identity) -> RunLog:
+        return RunLog(self.store, identity.task)
+
     def begin(self, identity: Identity, memory: int) -> int:
         if self.holds(identity) and (stored := self.record()):
             return stored["memory"]
@@ -155,7 +163,7 @@ class RunFolder(Workspace):
     def abandon(self) -> None:
         if not self._is_new or self.store.has(RESULT) or any(Checkpoints(self.store).steps()):
             return
-        for name in (*self._ours, STAGING, RECORD):
+        for name in (*self._ours, STAGING, find_log(self.store)[0], RECORD):
             self.files.remove(self.store.path(name))
         for path in self._made:
             if path != self.path or not self.files.names(path):

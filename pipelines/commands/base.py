@@ -48,4 +48,4 @@ class GoalTask(CommandTask):
 
     @displayed
     def run(self) -> None:
-        drive(self.goal(), self.session)
+        drive(self.goal(), self.session, self.show)

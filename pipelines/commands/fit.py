@@ -16,6 +16,7 @@ from matrixops.runs.state import State
 from matrixops.sgd.problem import Problem
 from matrixops.store import FileStore
 from pipelines.commands.base import GoalTask
+from pipelines.commands.progress import Narrator
 from pipelines.commands.reading import ReadingOptions
 from pipelines.fitting.goals import UpToStep, WholeFit
 from pipelines.fitting.loop import Progress
@@ -52,6 +53,7 @@ class ModelTask(ReadingOptions, GoalTask):
 
     model_class: ClassVar[type[Model]]
     is_base = True
+    shown_stages: ClassVar[tuple[str, ...]] = ("Prepare", "Start", "Iterate")
     follows_paper: ClassVar[bool] = False
     models: ClassVar[list[type[Model]]] = []  # of all subclasses
 
@@ -107,17 +109,20 @@ class ModelTask(ReadingOptions, GoalTask):
 
         pause = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
         bar = tqdm(desc=self.task_family, disable=not self.is_command, mininterval=pause, delay=1e-9)
+        narrator = Narrator(steps, may_converge=bool(getattr(self, "tol", 0)))
 
         def update(state: State, limit: int) -> None:
             objective = f"objective {state.history[-1]:.6g}" if state.history else ""
             bar.total = limit // steps
             bar.set_postfix_str(objective, refresh=False)
             bar.update(state.step // steps - bar.n)
-            message = f"iteration {state.step // steps} of {limit // steps}, {objective}"
-            self.show(message.removesuffix(", "), state.step / max(limit, 1))
+            self.show_stage("Iterate")
+            self.show(narrator.tell(state, limit), state.step / max(limit, 1))
 
+        self.show_stage("Start")
         with bar, logging_redirect_tqdm([log] if self.is_command else []):
             yield update
+        self.show_stage("Export")
 
 
 class Iteration(ModelTask):
@@ -164,6 +169,7 @@ class Fit(ModelTask):
     """A fit until --tol or --iterations, and its result folder."""
 
     is_base = True
+    shown_stages = (*ModelTask.shown_stages, "Export")
 
     iterations = Whole(ITERATIONS, description=f"the upper limit; default {ITERATIONS}")
     plan = Text("fused", significant=False, description="fused or stepwise (the paper's jobs)")

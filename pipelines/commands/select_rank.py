@@ -74,6 +74,8 @@ def _error_over_stand_ins(runner: Runner, fitted: Fitted, whole: Matrix, trainin
 class SelectRank(ReadingOptions, GoalTask):
     """Fit --task at each of --ranks, score the fits on held-out cells, and suggest a rank."""
 
+    shown_stages = (*Fit.shown_stages, "Score")
+
     task = Text("NMF", description="the fit to run, such as NMF (default), CP or FlexiFaCT")
     ranks = Text(description="those to compare, such as 2,4,8")
     data = Parts(description="a file, folder or pattern, local or hdfs://...; may be repeated")
@@ -192,7 +194,9 @@ class SelectRank(ReadingOptions, GoalTask):
         store, matrix, scores = FileStore(self.place), self._ingest(session, setup), []
         for number, (rank, fit) in enumerate(self.fits.items()):
             self.show(f"rank {rank}, fit {number + 1} of {len(self.fits)}", number / len(self.fits))
+            self.show_stage("Prepare")
             fit.run()
+            self.show_stage("Score")
             scores.append(self._score(store, matrix, fit.place) | self._stability(store, fit))
             found = scores[-1].get("score", scores[-1]["held_out_error"])
             log.info("Rank %d has a held-out %s of %.5g.", rank, self._measure or "error", found)

@@ -3,13 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from matrixops.errors import DamagedBlock, Failure, Refusal, WorkLost
 from matrixops.runs.checkpoints import Checkpoints
 from matrixops.runs.folder import LOCK, Workspace
 from matrixops.runs.identity import Identity
+from matrixops.runs.log import RunLog
 from matrixops.storage.files import STAGING
 from matrixops.store import FileStore
 from tasks.engines.session import Session
@@ -33,12 +34,17 @@ class Goal(Protocol):
         """Do what is missing, with plans made for `memory`, the budget that the work began with."""
 
 
-def drive(goal: Goal, open_session: Callable[[FileStore], AbstractContextManager[Session]]) -> None:
+def drive(
+    goal: Goal,
+    open_session: Callable[[FileStore], AbstractContextManager[Session]],
+    show: Callable[[str], None] = lambda message: None,
+) -> None:
     identity, place, waits = goal.identity(), goal.workspace(), []
 
     def on_wait() -> None:
         waits.append(place)
-        log.info("Waiting for the other run in %s", place.path)
+        log.info(message := f"Waiting for the other run in {place.path}")
+        show(message)
 
     if not place.holds(identity):
         place.admit(identity)
@@ -49,8 +55,9 @@ def drive(goal: Goal, open_session: Callable[[FileStore], AbstractContextManager
         for name in place.store.names(STAGING):  # the folder stays, as a sign that work has not ended
             place.files.remove(place.store.path(f"{STAGING}/{name}"))
         try:
-            with opening as session:
-                has_worked = _reach(goal, place, session, identity, place.begin(identity, session.memory))
+            with place.log(identity) or nullcontext() as kept, opening as session:
+                memory = place.begin(identity, session.memory)
+                has_worked = _reach(goal, place, session, identity, memory, kept)
         except Refusal:
             place.abandon()
             raise
@@ -58,7 +65,9 @@ def drive(goal: Goal, open_session: Callable[[FileStore], AbstractContextManager
         place.files.remove(place.store.path(STAGING))
 
 
-def _reach(goal: Goal, place: Workspace, session: Session, identity: Identity, memory: int) -> bool:
+def _reach(
+    goal: Goal, place: Workspace, session: Session, identity: Identity, memory: int, kept: RunLog | None
+) -> bool:
     """Whether there was work to do. Each damaged block gets one chance to be made again."""
     seen: set[str] = set()
     losses: Counter[int] = Counter()  # by the newest checkpoint, since only those without progress count
@@ -66,6 +75,8 @@ def _reach(goal: Goal, place: Workspace, session: Session, identity: Identity, m
         try:
             if goal.is_done(place.store):
                 return False
+            if kept:
+                kept.start()
             goal.work(session, identity, memory)
             return True
         except DamagedBlock as damage:

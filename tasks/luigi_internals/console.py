@@ -17,7 +17,7 @@ from luigi.setup_logging import InterfaceLogging
 from luigi.task_register import Register, TaskClassException
 
 from matrixops.errors import explain
-from tasks.luigi_internals.luigid import Impatient, UntilGranted
+from tasks.luigi_internals.luigid import Impatient, UntilGranted, mark_of
 from tasks.luigi_internals.processes import settle, stop_on_signals
 
 log = logging.getLogger("factorflow")
@@ -42,7 +42,7 @@ def take_over(task: luigi.Task, ours: tuple[type, ...]) -> Command | None:
     """Make `task` the command if the command line names it. Returns the command, if there is one."""
     if not command and parser() and parser().known_args.root_task == task.task_family:
         # luigid would make this command wait minutes for a killed one with the same id.
-        task.task_id += f"_{uuid.uuid4().hex[:6]}"
+        task.task_id += f"_{mark_of(task)}_{uuid.uuid4().hex[:6]}"
         _join(Command(task.task_id, ours, os.getpid(), parser()))
         _exit_on_failure()
         _default("core", "no_lock", "true")  # the run folder has a better lock than Luigi's

@@ -10,8 +10,11 @@ from http.client import HTTPException
 from typing import Any
 
 import luigi
+import xxhash
 from luigi.rpc import RemoteScheduler, RPCError
-from luigi.task_status import DONE, PENDING, RUNNING, SUSPENDED
+from luigi.task_status import DONE, FAILED, PENDING, RUNNING, SUSPENDED
+
+from matrixops.storage.paths import location
 
 log = logging.getLogger("factorflow")
 
@@ -70,28 +73,71 @@ class Node:
     error: str | None = None
 
 
+def digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))[:12]
+
+
+def mark_of(task: luigi.Task) -> str:
+    """It is in the id of every row of work on the task's --out, whichever command made the row."""
+    return digest(location(out) if (out := getattr(task, "out", None)) else task.task_family)
+
+
+def is_default(task: luigi.Task, name: str) -> bool:
+    """Whether a parameter has its declared default, and would have it if it were left out."""
+    parameter, value = getattr(type(task), name), task.param_kwargs[name]
+    return value == parameter._default and value == parameter.task_value(task.task_family, name)
+
+
 class WebUI:
     def __init__(self, task: luigi.Task, url: str, worker: str) -> None:
         self.task, self.luigid, self.worker = task, Impatient(url), worker
+        self.mark = mark_of(task)
+        self.owner = f"factorflow-{self.mark}"  # of the jobs; only its own worker can end a running task
         self.retries = luigi.worker.worker().keep_alive  # whether the task runs again after a failure
         self._sent: dict[str, Node] = {}
+        self._has_taken_over = False
 
-    def draw(self, root: Node, nodes: Iterable[Node], owner: str) -> None:
+    def draw(self, root: Node, nodes: Iterable[Node], holds_lock: bool) -> None:
         """Send what has changed. If luigid does not answer, the next call sends what is missing."""
         with suppress(*NO_ANSWER), luigi.worker.fork_lock:  # a fork would inherit the DNS resolver's lock
-            self.luigid.ping(worker=owner)
-            if not self.luigid.get_task_status_message(root.id)["statusMessage"]:  # it was restarted
+            if not self.luigid.get_task_status_message(root.id)["statusMessage"]:  # it has lost our rows
                 self._sent.clear()
-            for node in list(nodes):  # a copy, since the fit adds to them
-                self._send(node, owner, runnable=False)
+            if holds_lock:
+                self.luigid.ping(worker=self.owner)
+                self._take_over(root.id)
+                for node in nodes:
+                    self._send(node, self.owner, runnable=False)
             self._send(root, self.worker, resources=self.task.process_resources())
+
+    def _take_over(self, root: str) -> None:
+        """Clear what earlier commands left unfinished. A live one that loses its row draws it again."""
+        if self._has_taken_over:
+            return
+        for status, rows in self.luigid.task_search(self.mark).items():
+            for key, row in rows.items():
+                if key == root or status == DONE:
+                    continue
+                if key.startswith(self.owner):  # it is pending again once this command plans it
+                    self.luigid.add_task(task_id=key, worker=self.owner, status=DONE, runnable=False)
+                    self.luigid.set_task_progress_percentage(key, None)
+                elif status != PENDING or row["status_message"]:  # any other has yet to start
+                    self._remove(key, row["worker_running"] if status == RUNNING else self.owner)
+        self._has_taken_over = True
+
+    def _remove(self, key: str, worker: str) -> None:
+        """luigid has no call for this, but it drops a failed batch at once."""
+        cause = json.dumps("Another command has taken over.")
+        self.luigid.add_task(task_id=key, worker=worker, status=FAILED, batch_id=key, deps=[], expl=cause)
 
     def _send(self, node: Node, worker: str, **options: Any) -> None:
         if (before := self._sent.get(node.id)) == node:
             return
         options |= {"task_id": node.id, "worker": worker, "family": node.family, "params": node.params}
         options |= {"module": self.task.task_module, "deps": node.deps, "tracking_url": node.link}
-        if before and before.status == RUNNING and node.status == PENDING:
+        was = before and before.status
+        if node.status == DONE and was in (None, PENDING):
+            self.luigid.add_task(status=RUNNING, **options)  # or its time would count from 1970
+        if was == RUNNING and node.status == PENDING:
             self.luigid.add_task(status=DONE, **options)  # the only way out of RUNNING
         # luigid ignores PENDING for a task that was lately DONE, and takes SUSPENDED to mean the same.
         status = SUSPENDED if node.status == PENDING else node.status
@@ -99,7 +145,7 @@ class WebUI:
         if node.message and not (before and before.message == node.message):
             self.luigid.set_task_status_message(node.id, html.escape(node.message))  # the UI takes it as HTML
         if node.fraction != (before and before.fraction):
-            self.luigid.set_task_progress_percentage(node.id, round(100 * (node.fraction or 0)))
+            self.luigid.set_task_progress_percentage(node.id, node.fraction and round(100 * node.fraction))
         self._sent[node.id] = node
 
 

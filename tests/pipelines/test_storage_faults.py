@@ -162,7 +162,8 @@ def test_the_same_command_repairs_ingested_data_if_it_has_the_input(X, out):
     assert contents(out).keys() == before.keys()
     away.rename(X)
     task.run()
-    assert contents(out) == before
+    assert contents(out) | {out / "run.log": before[out / "run.log"]} == before
+    assert "no longer exists" in (out / "run.log").read_text()
 
 
 def test_a_subepoch_repairs_the_block_that_counts_its_steps(fit, X, out):

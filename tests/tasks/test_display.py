@@ -2,20 +2,26 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+from contextlib import ExitStack
 from urllib.parse import quote
 
 import luigi
 import pytest
+from browser import new_page
 from commands import BIN, FIT, OPTIONS, RECIPES, Luigid, ended, free_port, held, release, started, until
+from luigi.cmdline_parser import CmdlineParser
+from web_ui import row_of, task_list
 
 import pipelines
+from matrixops.errors import flag
+from matrixops.storage.local import LocalFiles
 from tests.conftest import unavailable
 
 UPDATE = "factorflow.Update: G"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @pytest.fixture
@@ -28,16 +34,8 @@ def luigid(tmp_path):
 
 @pytest.fixture
 def page():
-    if not (chromium := shutil.which("chromium")):
-        unavailable("needs Chromium on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET, "--disable-gpu"])
-        page = browser.new_page()
-        page.set_default_timeout(120_000)
+    with new_page() as page:
         yield page
-        browser.close()
 
 
 def shown_as_held(luigid):
@@ -64,32 +62,95 @@ def test_the_web_ui_shows_the_graph_the_progress_and_a_failure(luigid, page, tmp
         assert kinds >= {"Held", "Transpose", "MM1", "MM2Product", "MM2Summation", "MM3", "Update"}
         assert (nodes[UPDATE], nodes["factorflow.Update: F"]) == ("RUNNING", "DONE")
         assert page.locator("line.link").count() >= len(nodes) - 1
+        assert {"factorflow.MM3: Gᵀ G", "factorflow.Pass: start"} <= nodes.keys() and "..." not in str(nodes)
+
+        page.goto(f"{page.url}&visType=d3")
+        page.wait_for_selector(".taskNode")
+        times = list(filter(None, page.locator(".edgeLabel").all_text_contents()))
+        assert times and all(time.startswith("00:0") for time in times)
 
         page.goto(home)
         row = page.locator("#taskTable tr", has_text="Held")
         assert row.locator("a[title='Track Progress']").get_attribute("href").endswith("application_1_0001")
         row.locator("button.statusMessage").click()
         page.locator("#statusMessageModal .progress-bar", has_text="40%").wait_for()
-        assert "iteration 2 of 5, objective " in page.locator("#statusMessageModal pre").text_content()
+        message = page.locator("#statusMessageModal pre").text_content()
+        assert re.fullmatch(r"iteration 2 of 5, objective \S+ \(down \S+%\), about \d+ \w+ left", message)
+        assert set(row.locator(".param-name").all_text_contents()) == {"out", *OPTIONS}
 
         (tmp_path / "fail").touch()
         release(tmp_path)
         status, errors = ended(process)
     assert status == 1 and "Traceback" not in errors
-    for name in ("Held", UPDATE):
+    for name in (UPDATE, "Held"):
         page.reload()
         page.locator("#taskTable tr", has_text=name).locator("button.showError").click()
         assert "The disk is on <b>fire</b>" in page.locator("#errorModal pre").first.text_content()
+    assert "Failed: [Errno 5] The disk is on <b>fire</b>" in (tmp_path / "run/run.log").read_text()
+
+    pasted = page.locator("#errorModal pre").last.text_content()
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(tmp_path)}
+    subprocess.run(f"{pasted} {' '.join(luigid.option)}", shell=True, env=environment, check=True)
+    assert pipelines.load(tmp_path / "run").summary["iterations"] == 5
+    assert {status for _, status in task_list(page, luigid)} == {"DONE"}
 
 
-def test_a_rerun_after_a_kill_continues_at_once(luigid, tmp_path):
+def test_luigids_command_keeps_switches_and_repeated_options():
+    task = pipelines.FlexiFaCT(data="x.csv", coupled=("a.csv", "b.csv"), transpose=True, biases=False, rank=2)
+    words = [word for name, text in task.to_str_params().items() for word in (flag(name), text)]
+    with CmdlineParser.global_instance(["FlexiFaCT", *words]) as parser:
+        again = {name: getattr(parser.known_args, name) for name in task.to_str_params()}
+    parsed = {name: getattr(type(task), name).parse(text) for name, text in again.items()}
+    assert len(words) == 10 and pipelines.FlexiFaCT(**parsed).param_kwargs == task.param_kwargs
+
+
+def test_a_killed_fit_and_its_resumption_are_one_set_of_rows(luigid, page, tmp_path):
     with held(tmp_path, *FIT, *luigid.option) as process:
         killed = shown_as_held(luigid)["Held"]["id"]
+        before = task_list(page, luigid)
         process.kill()
-    with started(tmp_path, *FIT, *luigid.option) as process:
+    (tmp_path / "held").unlink()
+    with held(tmp_path, *FIT, *luigid.option, "--memory", "3GB") as process:
+        until(lambda: killed not in luigid.task_list(status="") and shown_as_held(luigid))
+        until(lambda: task_list(page, luigid) == before)
+        release(tmp_path)
         assert ended(process)[0] == 0
-    assert pipelines.load(tmp_path / "run").summary["iterations"] == 5
-    assert killed in luigid.task_list(status="RUNNING")  # so it did not wait for luigid to give that one up
+    after = task_list(page, luigid)
+    assert {status for _, status in after} == {"DONE"}
+    assert after.count(("Held", "DONE")) == after.count((UPDATE, "DONE")) == 1
+
+
+def test_select_rank_waits_shows_its_stages_resumes_and_ends_full(luigid, page, tmp_path):
+    def message():
+        row_of(page, luigid, "SelectRank").locator("button.statusMessage").click()
+        return page.locator("#statusMessageModal pre", has_text=re.compile(r"\S")).text_content()
+
+    def said():
+        return luigid.tasks().get("SelectRank", {}).get("status_message") or ""
+
+    command = ["SelectRank", "--data", RECIPES, "--ranks", "3,4", "--out", "run", "--tol", 0, *luigid.option]
+    with ExitStack() as lock:
+        lock.enter_context(LocalFiles().lock(str(tmp_path / "run/.lock"), print))
+        with started(tmp_path, *command, "--iterations", 10**7) as process:
+            until(lambda: "Waiting" in said())
+            assert message().startswith("Waiting for the other run in ")
+            lock.close()
+            until(lambda: "left" in said())
+            row_of(page, luigid, "SelectRank").locator(
+                "a[href*='tab=graph']"
+            ).click()  # it hides what is done
+            page.wait_for_selector(".graph-node-a")
+            names = set(page.locator(".graph-node-a").all_text_contents())
+            assert names >= {"SelectRank", "factorflow.Score", "factorflow.Export", "factorflow.Iterate"}
+            assert "factorflow.Pass: F, G" in luigid.tasks()
+            process.kill()
+    shutil.rmtree(tmp_path / "run/ranks")  # which is past the iteration that comes next
+    with started(tmp_path, *command, "--iterations", 3) as process:
+        assert ended(process)[0] == 0
+    rows = task_list(page, luigid)
+    assert {status for _, status in rows} == {"DONE"} and rows.count(("SelectRank", "DONE")) == 1
+    assert message().startswith("ranks/4: iteration 3 of 3")
+    page.locator("#statusMessageModal .progress-bar", has_text="100%").wait_for()
 
 
 def test_ctrl_c_leaves_nothing_running(luigid, tmp_path):

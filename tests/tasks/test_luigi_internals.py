@@ -63,10 +63,10 @@ def objects():
 
 USED = {
     "client": ["_request", "_url", "_rpc_retry_attempts", "_rpc_log_retries", "is_paused", "ping", "add_task"]
-    + ["get_task_status_message", "set_task_status_message", "set_task_progress_percentage"],
+    + ["get_task_status_message", "set_task_status_message", "set_task_progress_percentage", "task_search"],
     "reporter": ["_scheduler", "_worker_id"],
     "parser": ["_instance", "known_args"],
-    "parameter": ["_parser_kwargs", "_warn_on_wrong_param_type"],
+    "parameter": ["_default", "task_value", "_parser_kwargs", "_warn_on_wrong_param_type"],
 }
 
 
@@ -100,7 +100,9 @@ def test_the_parser_and_the_settings_keep_their_names():
 
 def test_luigid_still_takes_what_we_send():
     sent = {"task_id", "worker", "family", "params", "module", "deps", "tracking_url", "expl", "runnable"}
-    assert sent | {"status", "resources"} <= inspect.signature(Scheduler.add_task).parameters.keys()
+    assert (
+        sent | {"status", "resources", "batch_id"} <= inspect.signature(Scheduler.add_task).parameters.keys()
+    )
 
 
 def test_a_running_task_leads_to_its_luigid():

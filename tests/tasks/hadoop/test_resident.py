@@ -10,10 +10,12 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+from browser import new_page
 from commands import RECIPES, Luigid, started
 from distributed import Client, Security
 from observations import same_bits
 from oracles import counts
+from web_ui import row_of
 
 import pipelines
 from matrixops.errors import Failure, Refusal
@@ -136,7 +138,10 @@ def test_the_fit_is_closed_to_others_shows_in_luigid_and_dies_with_its_driver(tm
     try:
         with iterating(tmp_path, hdfs, yarn, *luigid.option) as driver:
             yarn.until(lambda: "on 2 workers" in (luigid.tasks()["NMF"].get("status_message") or ""))
-            assert yarn.applications()[0]["id"] in luigid.tasks()["NMF"]["tracking_url"]
+            with new_page() as page:
+                link = row_of(page, luigid, "NMF").locator("a[title='Track Progress']").get_attribute("href")
+            assert link.startswith("http") and yarn.applications()[0]["id"] in link
+            assert b"NMF started on " in bytes(connect(hdfs).read(f"{hdfs}/run.log"))
             ours = [psutil.Process(driver.pid), *workers()]
             ports = [c.laddr for p in ours for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
             assert len(ports) == 3
