@@ -4,6 +4,7 @@ import posixpath
 import re
 import unicodedata
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -138,12 +139,14 @@ def headings_of(modes: list[str]) -> list[str]:
 
 
 def respelt(labels: Any) -> Any:
-    """Arrow strings with 7 for 7.0, and with accents composed. The same array if that changes nothing."""
+    """Arrow strings with plain integers for 7.0 and R's 1e+05, and accents composed. Or the same array."""
     import pyarrow.compute as pc
 
-    is_odd = pc.match_substring_regex(labels, r"^-?\d+\.0+$|[^\x00-\x7f]")
+    is_odd = pc.match_substring_regex(labels, rf"^(({INTEGER})\.0+|[1-9]e\+[01]\d)$|[^\x00-\x7f]")
     odd = labels.filter(is_odd).to_pylist()
-    plain = [each.partition(".")[0] if each.isascii() else unicodedata.normalize("NFC", each) for each in odd]
+    plain = [
+        str(int(Decimal(each))) if each.isascii() else unicodedata.normalize("NFC", each) for each in odd
+    ]
     return labels if plain == odd else pc.replace_with_mask(labels, is_odd, to_arrow(np.array(plain, object)))
 
 

@@ -64,8 +64,12 @@ def open_entries(
             top.text.path, reading.columns, header or fields * (is_short and reading.header != "no"), firsts
         )
     selection = Selection.of(reading.columns, header, top.width, top.text.path, modes, keys, reading)
-    if top.lines[0].split()[:2] == ["%", "sym"] and modes is None and selection.ids == [0, 1]:
-        selection = replace(selection, mirrored=True)  # as KONECT marks an undirected graph
+    if (
+        re.match(r"% sym\b|# Undirected graph", top.text.head()[1][0])
+        and modes is None
+        and selection.ids == [0, 1]
+    ):
+        selection = replace(selection, mirrored=True)  # as KONECT and SNAP mark them
     has_header = (
         reading.header == "yes" if reading.header else named is not None or _is_header(top, first, selection)
     )

@@ -27,7 +27,7 @@ def open_json(name: str, paths: list[str], reading: Reading, modes: list[str] | 
     is_assumed = not (reading.columns or reading.format) and modes is None
     if is_assumed and len(fields) == 3 and not all(map(pa.types.is_string, top.schema.types[:2])):
         raise UnchosenColumns(
-            f"The fields of JSON have no order. Name the two ids of {name} and then the value with --columns, "
+            f"The fields of {name} have no order. Name two ids and then the value with --columns, "
             f"from {', '.join(fields)}."
         )
     count = estimated_entries(paths, 8 * len(fields) or 1) + 1 if objects else 0

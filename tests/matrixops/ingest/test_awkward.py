@@ -35,6 +35,12 @@ def test_quotes_among_tabs_swallow_nothing(load, write, above, written, meant):
         ("1\x01a\x012\n", {"delimiter": "\\001"}, [(1, "a", 2)]),
         ("7,a,1\n7.0,a,2\n8.0,a,4\n", {}, [(7, "a", 3), (8, "a", 4)]),
         ("x,Zo\u00eb,1\nx,Zoe\u0308,2\n", {}, [("x", "Zo\u00eb", 3)]),
+        ("1e+05,a,1\n100000,a,2\n", {}, [(100000, "a", 3)]),
+        (
+            "# Undirected graph: x\n# From\tTo\n1\t2\n",
+            {"columns": "1,2,1.0", "skip_lines": 2},
+            [(1, 2, 1), (2, 1, 1)],
+        ),
         ("NA,a,1\nDE,a,2\n", {}, [("DE", "a", 2), ("NA", "a", 1)]),
         (
             "% sym weighted\n1 2 5\n2 3 7\n3 3 1\n",
