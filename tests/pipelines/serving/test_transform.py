@@ -202,13 +202,20 @@ def test_columns_that_a_table_lacks_were_not_measured(fit, serve, tmp_path, loss
         serve(Transform, tmp_path / "run", tmp_path / "few.parquet")
 
 
-@pytest.mark.parametrize(
-    "options", [{"weighting": "lognorm"}, {"weighting": "variance", "keep_columns": 2000}]
-)
+def test_measured_columns_are_told_among_those_that_were_kept(fit, serve, tmp_path):
+    X = pd.DataFrame(counts(density=0.5).toarray()).add_prefix("gene")
+    X.to_parquet(tmp_path / "all.parquet")
+    model = fit(NMF, tmp_path / "all.parquet", tmp_path / "run", rank=3, format="table", keep_columns=30)
+    (half := X.iloc[:, ::2]).to_parquet(tmp_path / "half.parquet")
+    shared = np.isin(model.ids["G"], half.columns)
+    expected = non_negative(model.factors["G"][shared], half[model.ids["G"][shared]].to_numpy())
+    assert distance(loadings(serve(Transform, tmp_path / "run", tmp_path / "half.parquet")), expected) < 1e-9
+
+
 @pytest.mark.long
-def test_cells_keep_their_labels_with_half_of_the_genes(fit, serve, data, tmp_path, options):
+def test_cells_keep_their_labels_with_half_of_the_genes(fit, serve, data, tmp_path):
     source, half = data / "10x-pbmc-facs/filtered_feature_bc_matrix", tmp_path / "half"
-    F = fit(NMF, source, tmp_path / "run", rank=10, **options).factors["F"]
+    F = fit(NMF, source, tmp_path / "run", rank=10, weighting="lognorm").factors["F"]
     genes = pd.read_csv(source / "features.tsv.gz", sep="\t", header=None)
     kept = np.random.default_rng(0).random(len(genes)) < 0.5
     half.mkdir()
@@ -216,6 +223,5 @@ def test_cells_keep_their_labels_with_half_of_the_genes(fit, serve, data, tmp_pa
     genes[kept].to_csv(half / "features.tsv", sep="\t", header=False, index=False)
     (half / "barcodes.tsv.gz").write_bytes((source / "barcodes.tsv.gz").read_bytes())
     table = serve(Transform, tmp_path / "run", half)
-    print("KEPT", np.mean(table.cluster == F.argmax(axis=1)), loadings(table).mean())
     assert np.mean(table.cluster == F.argmax(axis=1)) >= 0.94
     assert loadings(table).mean() == pytest.approx(1, abs=0.1)
