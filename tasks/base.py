@@ -52,11 +52,8 @@ def displayed(run: Callable[[Any], None]) -> Callable[[Any], None]:
         if _display.get():
             return run(task)
         console.start_task(task.command)
-        token, cause, is_interrupted = (
-            _display.set(display := display_for(task, task.shown_stages)),
-            None,
-            False,
-        )
+        display = display_for(task, task.shown_stages)
+        token, cause, is_interrupted = _display.set(display), None, False
         try:
             return run(task)
         except BaseException as error:
