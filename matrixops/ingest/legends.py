@@ -139,7 +139,7 @@ def headings_of(modes: list[str]) -> list[str]:
 
 
 def respelt(labels: Any) -> Any:
-    """Arrow strings with plain integers for 7.0 and R's 1e+05, and accents composed. Or the same array."""
+    """Arrow strings with integers for 7.0 and R's 1e+05, and accents composed; or else the same array."""
     import pyarrow.compute as pc
 
     is_odd = pc.match_substring_regex(labels, rf"^(({INTEGER})\.0+|[1-9]e\+[01]\d)$|[^\x00-\x7f]")
