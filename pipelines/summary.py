@@ -13,11 +13,13 @@ class Summary(TypedDict, total=False):
     factorflow: int  # the format's version
     model: str
     data: str
+    origin: str  # the input that `data` came from, if that is the folder of an earlier task
     shape: list[int]
     entries: int
     settings: dict[str, Any]
 
     iterations: int
+    iteration_limit: int
     converged: bool
     tol: float
     history: list[float]
@@ -37,6 +39,7 @@ class Summary(TypedDict, total=False):
     newest_checkpoint: int
     top: dict[str, list[list[str]]]
     clusters: dict[str, list[int]]
+    labels: dict[str, Any]  # the scores against --labels, and what identifies those
     checksums: dict[str, str]  # of each factor's .npy
     files: dict[str, str | None]  # the checksum of each file of the result
 

@@ -4,25 +4,20 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from matrixops.errors import Refusal
-from matrixops.ingest import Reading, fingerprint
-from matrixops.runs.identity import Identity, Input
+from matrixops.runs.identity import Identity
 from matrixops.storage.paths import files_at
 from pipelines.commands.serving import ServingTask
 from pipelines.models.options import check_range
 from pipelines.results.fitted import Fitted
+from pipelines.results.labels import labels_input
 from pipelines.serving.output import Output
 from pipelines.serving.scores import BASELINES, Scores, held_out, is_better, losses, of_clusters
 from tasks.engines.session import Session
 from tasks.parameters import Location, Parts, Real, Text, Whole
 
 log = logging.getLogger("factorflow")
-
-
-def labels_input(path: str) -> Input:
-    return Input.of(path, partial(fingerprint, path, Reading()))
 
 
 class Evaluate(ServingTask):

@@ -177,10 +177,20 @@ class Fit(ModelTask):
     @classmethod
     def parameters_for(cls, model: type[Model]) -> dict[str, luigi.Parameter | None]:
         tol = Real(model.tol, description=f"{TOL_HELP}; default {model.tol:g}")
-        return super().parameters_for(model) | {"tol": tol}
+        known = {
+            "labels": Location(
+                description="ids and their known labels, to compare with the clusters in the report"
+            ),
+            "label_columns": Text(
+                description="the columns of --labels with the id and the label; default 1,2"
+            ),
+        }
+        return super().parameters_for(model) | {"tol": tol} | (known if model.memberships else {})
 
     def goal(self) -> WholeFit:
-        return WholeFit(*self._request(), iterations=self.iterations, tol=self.tol)
+        labels = self.path_of("labels") if self.model_class.memberships and self.labels else None
+        known: Any = {"labels": labels, "label_columns": getattr(self, "label_columns", None) or ""}
+        return WholeFit(*self._request(), iterations=self.iterations, tol=self.tol, **known)
 
     def output(self) -> luigi.Target:
         return target(f"{self.place}/{RESULT}")

@@ -22,7 +22,7 @@ from matrixops.scoring.holdout import SHARE, Holdout, too_small
 from matrixops.storage import blocks
 from matrixops.store import FileStore
 from pipelines.commands.base import GoalTask
-from pipelines.commands.evaluate import Evaluate, labels_input
+from pipelines.commands.evaluate import Evaluate
 from pipelines.commands.fit import Fit, ModelTask, add_parameter, parameter
 from pipelines.commands.reading import ReadingOptions
 from pipelines.commands.split import Split
@@ -36,6 +36,7 @@ from pipelines.results.export import REPORT, is_whole, publish
 from pipelines.results.export.ranks import RanksSummary, Score, rank_lines, rank_report
 from pipelines.results.export.replacing import durable
 from pipelines.results.fitted import Fitted
+from pipelines.results.labels import labels_input
 from pipelines.results.loading import open_result, result_fingerprint
 from pipelines.results.reading import read_summary
 from tasks.engines.session import Session

@@ -12,8 +12,8 @@ from matrixops.ingest.legends import legend_of
 from matrixops.matrix import Matrix
 from matrixops.storage.stores import Store, Stored
 from pipelines.commands.serving import TableTask
-from pipelines.results.export.tables import clusters
 from pipelines.results.fitted import Fitted
+from pipelines.results.labels import clusters
 from pipelines.serving.newcomers import Stacked
 from pipelines.serving.output import Output, Table
 from pipelines.serving.reading import new_rows

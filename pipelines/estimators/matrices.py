@@ -12,7 +12,7 @@ from matrixops.errors import Refusal
 from matrixops.ingest import Reading
 from matrixops.ingest.readers.arrays import Labelled
 from pipelines.estimators.base import Estimator, check_unmasked
-from pipelines.results.export.tables import clusters
+from pipelines.results.labels import clusters
 from pipelines.serving.frames import frame_of
 
 

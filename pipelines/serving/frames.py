@@ -8,8 +8,8 @@ import numpy as np
 from matrixops.errors import Refusal
 from matrixops.ingest.legends import SAMPLE_MARK, Legend, locate
 from matrixops.ingest.matching import KnownMode, align
-from pipelines.results.export.tables import clusters
 from pipelines.results.fitted import Fitted
+from pipelines.results.labels import clusters
 
 
 def frame_of(fitted: Fitted, factor: str) -> Any:

@@ -1,7 +1,6 @@
 """How well a model does on data that it has not seen, beside what a plain baseline would do."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,17 +8,13 @@ import numpy as np
 
 from matrixops.errors import Refusal
 from matrixops.expressions import Axis, ones
-from matrixops.ingest import Reading, locate
-from matrixops.ingest.legends import typed
-from matrixops.ingest.preview import labelled_batches, with_value
-from matrixops.ingest.readers import open_source
-from matrixops.ingest.readers.names import Names
+from matrixops.ingest import Reading
 from matrixops.job import Runner
 from matrixops.matrix import Matrix
 from matrixops.runs.checkpoints import BLOCKS
 from matrixops.scoring.judging import cell_errors, list_scores
-from pipelines.results.export.tables import clusters
-from pipelines.results.fitted import Fitted, block_slices
+from pipelines.results.fitted import Fitted
+from pipelines.results.labels import Labelled
 from pipelines.serving.lists import Ranking
 from pipelines.serving.reading import reading_for, unshared
 
@@ -76,50 +71,9 @@ def _lists(fitted: Fitted, runner: Runner, test: Matrix, top: int, least: float)
 
 
 def of_clusters(fitted: Fitted, path: str, given: Reading) -> Scores:
-    """`path` has an id and a label on each line, or just each row's label. Rows of zeros form a cluster."""
-    from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
-
-    if not (names := fitted.model.memberships):
+    if not fitted.model.memberships:
         raise Refusal(f"{fitted.model.name} makes no clusters to compare with --labels. Give --data instead.")
-    try:
-        name, places, labels = _by_id(fitted, path, given)
-    except Refusal as refusal:
-        name, size = names[0], len(fitted.ids[names[0]])
-        places, labels = np.arange(size), _in_order(path, given, size, refusal)
-    is_labelled = places >= 0
-    pieces = (fitted.factors[name][part] for part in block_slices(fitted.solution.factors[name]))
-    found = np.concatenate([clusters(piece, fitted.summary).filled(-1) for piece in pieces])[is_labelled]
-    truth = labels[places[is_labelled]].astype(str)
-    ours, theirs = (
-        {"nmi": normalized_mutual_info_score(truth, each), "ari": adjusted_rand_score(truth, each)}
-        for each in (found, np.random.default_rng(0).permutation(found))
-    )
-    return ours | {"labelled": len(found), "baseline": theirs}
-
-
-def _by_id(fitted: Fitted, path: str, given: Reading) -> tuple[str, np.ndarray, np.ndarray]:
-    """The factor that has the most of the ids, each of its rows' line or -1, and the lines' labels."""
-    header = given.header or ("" if given.columns else "no")  # a header is one more id that the model lacks
-    reading = with_value(path, replace(given, columns=given.columns or "1,2", header=header))
-    batches: Iterator[Any] = labelled_batches(open_source(path, reading))
-    lines = [[mode.labels[mode.codes] for mode in ids] for ids, _ in batches]
-    ids, labels = (
-        typed([str(each) for batch in mode for each in batch]) for mode in zip(*lines, strict=True)
-    )
-    places = {name: locate(ids, fitted.ids[name]) for name in fitted.model.memberships}
-    name = max(places, key=lambda name: (places[name] >= 0).sum())
-    if (places[name] >= 0).sum() < 2:
-        like = ", ".join(map(str, fitted.ids[name][:3]))
-        raise Refusal(f"--labels {path} has next to none of the model's ids, which are like {like}.")
-    return name, places[name], labels
-
-
-def _in_order(path: str, given: Reading, size: int, otherwise: Refusal) -> np.ndarray:
-    """Lines that never repeat are not labels."""
-    with suppress(Refusal):
-        if (legend := Names.read(path, given.encoding).of_size(size).in_order()).ids is None:
-            return legend.labels
-    raise otherwise
+    return Labelled.read(fitted, path, given).scores()
 
 
 def is_better(name: str, score: float, other: float) -> bool:

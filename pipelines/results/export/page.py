@@ -4,13 +4,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from html import escape
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from matrixops.errors import flag
 
 # The browser itself then refuses scripts and the network, whatever a name in the data says.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+LONGEST_NAME = 120
 
 
 @cache
@@ -42,15 +46,44 @@ def panels(contents: Iterable[str]) -> str:
 def bar(label: str, share: float, figure: str = "", style: str = "") -> str:
     """One item of a list whose items are shaded in proportion to their `share` of the largest."""
     return (
-        f'<li class="{style}" style="--share:{100 * share:.0f}%">'
-        f'<bdi title="{escape(label)}">{escape(label)}</bdi><span>{escape(figure)}</span></li>'
+        f'<li style="--share:{100 * share:.0f}%;{style}">{name_tag(label)}<span>{escape(figure)}</span></li>'
     )
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], style: str = "numbers") -> str:
-    head = "".join(f"<th>{escape(heading)}</th>" for heading in headings)
-    body = "".join(f"<tr>{''.join(f'<td>{escape(str(cell))}</td>' for cell in row)}</tr>" for row in rows)
-    return f'<table class="{style}"><tr>{head}</tr>{body}</table>'
+def name_tag(name: str) -> str:
+    """A very long one is cut in the middle, since such names often differ only in their endings."""
+    half = LONGEST_NAME // 2
+    return f"<bdi>{escape(name if len(name) <= LONGEST_NAME else f'{name[:half]}…{name[-half:]}')}</bdi>"
+
+
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[Any]], style: str = "numbers", links: Sequence[str] = ()
+) -> str:
+    """Each of `links` is where the first cell of its row leads."""
+    head, body = "".join(f"<th>{escape(heading)}</th>" for heading in headings), []
+    for row, link in zip_longest(rows, links):
+        cells = [escape(str(cell)) for cell in row]
+        cells[0] = f'<a href="{escape(link)}">{cells[0]}</a>' if link else cells[0]
+        body.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
+    return f'<table class="{style}"><tr>{head}</tr>{"".join(body)}</table>'
+
+
+def heat_table(
+    strengths: np.ndarray, rows: Sequence[str], columns: Sequence[str], counts: np.ndarray | None = None
+) -> str:
+    """Strengths are from -1 to 1. It scrolls sideways where it is wider than the page."""
+
+    def cell(i: int, j: int) -> str:
+        shade = f' style="--s:{percent}%"' if (percent := round(100 * abs(strengths[i, j]))) else ""
+        figure = f"{counts[i, j]:,}" if counts is not None and counts[i, j] else ""
+        return f"""<td{shade}{' class="low"' * bool(strengths[i, j] < 0)}>{figure}</td>"""
+
+    head = "".join(f"<th>{escape(column)}</th>" for column in columns)
+    body = "".join(
+        f"<tr><th>{name_tag(row)}</th>{''.join(cell(i, j) for j in range(len(columns)))}</tr>"
+        for i, row in enumerate(rows)
+    )
+    return f'<div class="heat"><table><tr><th></th>{head}</tr>{body}</table></div>'
 
 
 def settings_section(settings: Mapping[str, Any]) -> str:
@@ -60,11 +93,13 @@ def settings_section(settings: Mapping[str, Any]) -> str:
 
 def _shown(value: Any) -> str:
     """A path loses its folders, since a report gets passed around."""
-    return "yes" if value is True else re.sub(r"^(/|hdfs://).*/", "", str(value))
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_shown, value))
+    return "yes" if value is True else re.sub(r"(^|(?<=[,=]))(/|hdfs://)[^,]*/", "", str(value))
 
 
 def data_name(summary: Mapping[str, Any]) -> str:
-    return _shown(summary["data"])
+    return _shown(summary.get("origin", summary["data"]))
 
 
 def data_size(summary: Mapping[str, Any]) -> str:

@@ -1,4 +1,7 @@
-"""Plots as inline SVG, coloured by the page's style sheet. A plotting library takes too long to import."""
+"""Plots as inline SVG, coloured by the page's style sheet. A plotting library takes too long to import.
+
+Places are percentages of the plot's own size. So a narrow screen squeezes the lines, and not the text.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,80 +9,85 @@ from html import escape
 
 import numpy as np
 
-WIDTH, HEIGHT = 520, 220
-LEFT, RIGHT, ABOVE, BELOW = 62, 16, 12, 40
+from pipelines.results.export.sampling import spread
+
 MOST_POINTS = 400
 MARKED_POINTS = 40
-HUES = 8
+MOST_TICKS = 7
+GOLDEN_ANGLE = 137.508  # steps of it never come back to a hue, and keep neighbours far apart
 
 
 def hue(component: int) -> str:
-    return f"hue{component % HUES}"
+    return (
+        f"--hue:hsl({(212 + component * GOLDEN_ANGLE) % 360:.0f} 58% {(48, 48, 48, 62, 36)[component % 5]}%)"
+    )
 
 
-def line(
-    x: Sequence[float],
-    y: Sequence[float],
+def line(y: Sequence[float], x_label: str, y_label: str, logarithmic: bool = False) -> str:
+    """Over 1, 2, 3..."""
+    shown = spread(len(y), MOST_POINTS)
+    ticks = {
+        tick - 1: f"{tick:,.0f}" for tick in _ticks(1, len(y)) if tick == int(tick) and 1 <= tick <= len(y)
+    }
+    return _plot(shown, np.asarray(y, float)[shown], ticks, x_label, y_label, logarithmic)
+
+
+def choices(x: Sequence[int], y: Sequence[float], x_label: str, y_label: str, chosen: int) -> str:
+    """At equal steps whatever the values of `x`, with a ring around the point at position `chosen`."""
+    every = math.ceil(len(x) / MOST_TICKS)
+    ticks: dict[float, str] = {place: f"{x[place]:,}" for place in range(chosen % every, len(x), every)}
+    return _plot(np.arange(len(x)), np.asarray(y, float), ticks, x_label, y_label, chosen=chosen)
+
+
+def _plot(
+    xs: np.ndarray,
+    ys: np.ndarray,
+    x_ticks: dict[float, str],
     x_label: str,
     y_label: str,
-    chosen: int | None = None,
     logarithmic: bool = False,
+    chosen: int | None = None,
 ) -> str:
-    """Over the whole numbers `x`, with a ring around the point at position `chosen`."""
-    shown = np.unique(np.linspace(0, len(x) - 1, MOST_POINTS).round().astype(int))
-    xs, ys = np.asarray(x, float)[shown], np.asarray(y, float)[shown]
-    x_ticks = [tick for tick in _ticks(xs[0], xs[-1]) if tick == int(tick) and xs[0] <= tick <= xs[-1]]
     ys = np.log10(ys) if logarithmic else ys
     y_ticks = _ticks(ys.min(), ys.max(), least_step=int(logarithmic))
     y_labels = [f"1e{tick:.0f}" for tick in y_ticks] if logarithmic else _labels(y_ticks)
-    across = _scale(xs[0], xs[-1], LEFT + 8, WIDTH - RIGHT)
-    up = _scale(y_ticks[0], y_ticks[-1], HEIGHT - BELOW, ABOVE)
-    parts = [_text((LEFT + WIDTH) / 2, HEIGHT - 4, x_label, "middle")]
-    for tick, label in zip(y_ticks, y_labels, strict=True):
-        parts.append(f'<path class="grid" d="M{LEFT} {up(tick):.1f}H{WIDTH - RIGHT + 8}"/>')
-        parts.append(_text(LEFT - 6, up(tick) + 4, label, "end"))
-    for tick in x if chosen is not None and len(x) <= 12 else x_ticks:
-        parts.append(_text(across(tick), HEIGHT - BELOW + 17, f"{tick:,.0f}", "middle"))
+    across, up = _scale(xs[0], xs[-1], 3, 98), _scale(y_ticks[0], y_ticks[-1], 100, 0)
+    parts = [_level(up(tick), label) for tick, label in zip(y_ticks, y_labels, strict=True)]
+    parts += [_text(across(tick), 100, label, "middle", 17) for tick, label in x_ticks.items()]
     points = list(zip(across(xs).tolist(), up(ys).tolist(), strict=True))
-    parts.append(f'<path class="line" d="{_path(points)}"/>')
+    parts += [_text(50, 100, x_label, "middle", 34), _stretched(_path("line", points))]
     if len(points) <= MARKED_POINTS:
         parts += map(_dot, points)
     if chosen is not None:
-        parts.append(_dot((across(x[chosen]), up(y[chosen])), 'r="8" class="ring"'))
-    return _svg(WIDTH, HEIGHT, f"{y_label} by {x_label}", "".join(parts), 'class="plot hue0"')
+        parts.append(_dot(points[chosen], 'r="8" class="ring"'))
+    return _svg("plot", f"{y_label} by {x_label}", "".join(parts), y_labels)
 
 
-def profile(low: np.ndarray, high: np.ndarray, description: str) -> str:
-    """A component along one mode: steps that reach from zero to the extremes of each stretch of rows."""
-    low, high = np.minimum(low, 0), np.maximum(high, 0)
-    up = _scale(low.min(), high.max(), 99, 1)
-    over, under = (
-        "".join(f"V{y:.0f}h{h}" for y in up(ys).tolist()) for ys, h in ((high, 1), (low[::-1], -1))
-    )
-    shape = f'<path class="area" d="M0 {up(0):.0f}{over}{under}Z"/>'
-    zero = f'<path class="grid" d="M0 {up(0):.0f}H{len(low)}"/>'
-    return _svg(len(low), 100, description, shape + zero, 'class="profile" preserveAspectRatio="none"')
+def profile(low: np.ndarray, high: np.ndarray, first: str, last: str, description: str) -> str:
+    """A component along one mode: a band between the extremes of each stretch of rows."""
+    labels, up = [f"{high.max():.3g}", f"{low.min():.3g}"], _scale(low.min(), high.max(), 100, 0)
+    across = np.linspace(0, 100, len(low)).tolist()
+    over, under = (list(zip(across, up(ys).tolist(), strict=True)) for ys in (high, low))
+    band = _path("line", over) if over == under else _path("line band", over + under[::-1])
+    parts = [_level(0, labels[0]), _level(100, labels[1]), _stretched(band)]
+    parts += [_text(0, 100, first, "start", 15), _text(100, 100, last, "end", 15)]
+    return _svg("profile", description, "".join(parts), labels)
 
 
-def heat_map(values: np.ndarray, row_label: str, column_label: str) -> str:
-    rows, columns = values.shape
-    side, margin = min(44.0, 400 / max(rows, columns)), 44
-    strengths = np.abs(values) / (np.abs(values).max() or 1)
-    parts = [_text(margin + columns * side / 2, 12, column_label, "middle")]
-    turned = _text(-margin - rows * side / 2, 12, row_label, "middle")
-    parts.append(f'<g transform="rotate(-90)">{turned}</g>')
-    every = math.ceil(16 / side)
-    parts += [_text(margin + (j + 0.5) * side, 36, str(j), "middle") for j in range(0, columns, every)]
-    parts += [_text(36, margin + (i + 0.5) * side + 4, str(i), "end") for i in range(0, rows, every)]
-    for (i, j), value in np.ndenumerate(values):
+def structure(shares: np.ndarray, description: str) -> str:
+    """A thin stacked bar for each row. Each component is painted over the later ones, up to its own top."""
+    tops, parts = np.rint(100 - 100 * np.cumsum(shares, axis=1)).astype(int), []
+    for k in reversed(np.flatnonzero(shares.any(axis=0)).tolist()):
+        starts = np.flatnonzero(np.diff(tops[:, k], prepend=-1))
+        steps = zip(tops[starts, k].tolist(), np.diff(starts, append=len(tops)).tolist(), strict=True)
         parts.append(
-            f'<rect x="{margin + j * side:.1f}" y="{margin + i * side:.1f}" width="{side - 1:.1f}" '
-            f'height="{side - 1:.1f}" rx="2" fill-opacity="{0.05 + 0.95 * strengths[i, j]:.2f}">'
-            f"<title>{i}, {j}: {value:.4g}</title></rect>"
+            f'<path style="{hue(k)}" d="M0 100{"".join(f"V{y}h{width}" for y, width in steps)}V100Z"/>'
         )
-    width, height = (round(margin + max(count * side, 64)) for count in (columns, rows))
-    description = f"{row_label} by {column_label}"
-    return _svg(width, height, description, "".join(parts), f'class="heat hue0" width="{width}"')
+    label = f'role="img" aria-label="{escape(description)}"'
+    return (
+        f'<svg class="structure" {label} viewBox="0 0 {len(tops)} 100" preserveAspectRatio="none">'
+        f"{''.join(parts)}</svg>"
+    )
 
 
 def _ticks(low: float, high: float, least_step: int = 0) -> list[float]:
@@ -107,18 +115,28 @@ def _scale(low: float, high: float, start: float, stop: float) -> Callable:
     return lambda value: start + (value - low) / (high - low) * (stop - start)
 
 
-def _path(points: list[tuple[float, float]]) -> str:
-    return "M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in points)
+def _path(style: str, points: list[tuple[float, float]]) -> str:
+    return f'<path class="{style}" d="M{"L".join(f"{x:.1f} {y:.1f}" for x, y in points)}"/>'
+
+
+def _stretched(content: str) -> str:
+    return f'<svg viewBox="0 0 100 100" preserveAspectRatio="none">{content}</svg>'
 
 
 def _dot(point: tuple[float, float], attributes: str = 'r="3"') -> str:
-    return f'<circle cx="{point[0]:.1f}" cy="{point[1]:.1f}" {attributes}/>'
+    return f'<circle cx="{point[0]:.1f}%" cy="{point[1]:.1f}%" {attributes}/>'
 
 
-def _text(x: float, y: float, text: str, anchor: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+def _level(y: float, label: str) -> str:
+    return f'<line x2="100%" y1="{y:.1f}%" y2="{y:.1f}%"/>' + _text(0, y, label, "end", 4, -6)
 
 
-def _svg(width: int, height: int, description: str, content: str, attributes: str) -> str:
-    label = f'role="img" aria-label="{escape(description)}"'
-    return f'<svg viewBox="0 0 {width} {height}" {label} {attributes}>{content}</svg>'
+def _text(x: float, y: float, text: str, anchor: str, down: int, right: int = 0) -> str:
+    place = f'x="{x:.1f}%" y="{y:.1f}%" dx="{right}" dy="{down}"'
+    return f'<text {place} text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _svg(style: str, description: str, content: str, y_labels: list[str]) -> str:
+    margin = f'style="padding-left:{max(map(len, y_labels)) + 1}ch"'
+    svg = f'<svg role="img" aria-label="{escape(description)}">{content}</svg>'
+    return f'<div class="{style}" {margin}>{svg}</div>'

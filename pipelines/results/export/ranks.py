@@ -2,6 +2,7 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from matrixops.runs.folder import RANKS, RESULT
 from pipelines.results.export import plots
 from pipelines.results.export.page import data_name, data_size, page, panels, section, settings_section, table
 from pipelines.summary import Summary
@@ -28,13 +29,12 @@ def rank_report(summary: RanksSummary) -> str:
     ranks, suggested = summary["ranks"], summary["suggested_rank"]
     errors, chosen = [s.get("score", s["held_out_error"]) for s in summary["scores"]], ranks.index(suggested)
     name = summary["settings"].get("score", "error")
-    plot = plots.line(ranks, errors, "rank", f"held-out {name}", chosen)
+    plot = plots.choices(ranks, errors, "rank", f"held-out {name}", chosen)
     note = "Relative, on cells that no fit saw." if name == "error" else "As Evaluate scores it."
+    fits = table(*_table(summary), links=[f"../{RANKS}/{rank}/{RESULT}/report.html" for rank in ranks])
     parts = [
         section(f"Held-out {name}", f"{note} The ring marks the suggestion.", plot),
-        section(
-            "Fits", " ".join(_cautions(summary)) or "Each has a report in ranks/.", table(*_table(summary))
-        ),
+        section("Fits", " ".join([*_cautions(summary), "Each rank leads to its own report."]), fits),
         settings_section(summary["settings"] | {"iterations": summary["iterations"], "tol": summary["tol"]}),
     ]
     figures = {"Suggested rank": str(suggested), f"Its held-out {name}": f"{errors[chosen]:.4g}"}
@@ -74,4 +74,6 @@ def _cautions(summary: RanksSummary) -> list[str]:
         return ["No rank predicts the held-out cells better than a constant does."]
     if summary["suggested_rank"] == summary["ranks"][-1]:
         return ["The error is still falling at the largest rank. Add larger ones to --ranks."]
+    if summary["suggested_rank"] == summary["ranks"][0] > 1:
+        return ["The smallest rank is the best here. Add smaller ones to --ranks."]
     return []

@@ -51,6 +51,23 @@ def replace_result(store: FileStore, staged: str) -> None:
     _clear_aside(store)
 
 
+def replace_file(store: FileStore, name: str, content: bytes, summary: Summary) -> None:
+    """One file of the result, and the summary that lists it. After a kill, both are written again."""
+    files, result, old = files_at(store.root), store.path(RESULT), read_summary(store) or {}
+    changed = {name: xxhash.xxh3_64_hexdigest(content), SUMMARY: _summary_checksum(summary)}
+    listing = json.dumps(summary | {"files": summary["files"] | changed}, indent=1).encode()
+    with store.staging() as staged:
+        for each, new in (name, content), (SUMMARY, listing):
+            with durable(f"{staged}/{each}") as file:
+                file.write(new)
+            if _is_ours(path := f"{result}/{each}", old):
+                files.remove(path)
+            else:
+                files.rename(path, f"{result}/{_free_name(result, each)}")
+            files.rename(f"{staged}/{each}", path)
+    files.sync(result)
+
+
 def _clear_aside(store: FileStore) -> None:
     if not store.has(ASIDE):
         return

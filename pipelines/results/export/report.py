@@ -1,26 +1,30 @@
 """report.html: one page about a fit, which needs no other file."""
 
+from collections.abc import Iterator
 from html import escape
+from typing import Any, cast
 
 import numpy as np
 
 from matrixops.budget import format_size
-from pipelines.results.export import plots
-from pipelines.results.export.components import Survey, by_mode
+from pipelines.results.export import findings, plots, structure
+from pipelines.results.export.components import MOST_COMPONENTS, Survey, Top, by_mode
 from pipelines.results.export.factors import Factor
 from pipelines.results.export.page import (
     bar,
     data_name,
     data_size,
+    name_tag,
     page,
     panels,
     section,
     settings_section,
     table,
 )
-from pipelines.summary import Summary, shortcoming
+from pipelines.results.export.sampling import Sample
+from pipelines.results.labels import Labelled
+from pipelines.summary import Summary
 
-MOST_COMPONENTS = 48
 BARS = 8
 FURTHER_NAMES = 4
 STEEP = 30  # a fall by this factor would flatten the rest of a linear plot
@@ -28,38 +32,71 @@ MOST_JOBS = 6
 JOB_LABEL = 44  # characters
 
 
-def report(summary: Summary, surveys: list[Survey], cores: list[Factor]) -> str:
-    """`cores` are the factors that link components to components, such as S."""
-    shown = by_mode(surveys)
+def report(
+    summary: Summary, surveys: list[Survey], factors: list[Factor], sample: Sample, labelled: Labelled | None
+) -> str:
+    shown = sorted(by_mode(surveys), key=lambda found: _place(found, summary))
+    cores = [factor for factor in factors if not factor.mode]  # they link components to components, as S does
     if cores:  # each mode has clusters of its own
         cards = "".join(_components(f"Clusters by {found.mode.name}", [found], None) for found in shown)
     else:
-        cards = _components("Components", shown, _weights(shown, summary)) if shown else ""
+        cards = _components("Components", shown, summary) if shown else ""
+    clustered = [found for found in surveys if found.factor.name in summary["clusters"]]
     pictures = [
-        _convergence(summary),
-        *([_held_out(summary["held_out"])] if summary.get("held_out") else []),
-        *(_core(core, surveys) for core in cores),
+        *([structure.cross_table(labelled, summary["labels"])] if labelled else []),
         *(
-            _sizes(found, sizes, found if cores else shown[0])
-            for found in surveys
-            if (sizes := summary["clusters"].get(found.factor.name))
+            structure.core(core.name, np.concatenate(list(core.pieces())), surveys[0], surveys[-1])
+            for core in cores
         ),
+        *(
+            structure.cluster_sizes(
+                found, summary["clusters"][found.factor.name], found if cores else shown[0]
+            )
+            for found in clustered
+        ),
+        *_curves(summary),
     ]
-    details = [settings_section(summary["settings"] | {"tol": summary["tol"]}), _jobs(summary["costs"])]
-    title = f"{summary['model']} of {data_name(summary)}"
+    plotted = [found for found in clustered if not labelled or found.factor.name == labelled.factor][:1]
+    wide = [structure.structure(found, labelled, summary) for found in plotted]
+    wide += [structure.names_by_component(found) for found in shown if found.profile is None][:1]
+    limits = {"iterations": summary.get("iteration_limit", summary["iterations"]), "tol": summary["tol"]}
+    details = [settings_section(summary["settings"] | limits), _jobs(summary["costs"])]
+    cautions = "".join(f"<li>{escape(each)}</li>" for each in findings.cautions(summary, surveys, sample))
+    lead = f'<div class="verdict"><p>{escape(findings.verdict(summary))}</p><ul>{cautions}</ul></div>'
     return page(
-        title,
-        ". ".join(filter(None, [data_size(summary), shortcoming(summary)])),
+        f"{summary['model']} of {data_name(summary)}",
+        data_size(summary),
         _figures(summary),
-        cards + panels(pictures) + panels(details),
+        lead + cards + "".join(panels([each]) for each in wide) + panels(pictures) + panels(details),
     )
 
 
+def _place(found: Survey, summary: Summary) -> tuple[bool, bool]:
+    """Side data says most about a component, and the users of a log least."""
+    is_side = found.mode.number is None and "main_factors" in summary
+    return not is_side, found.mode.number == 0 and "main_factors" in summary
+
+
 def _figures(summary: Summary) -> dict[str, str]:
+    """The fit's own loss comes first."""
+    settings, more, figures = summary["settings"], cast(dict[str, Any], summary), {}
+    if summary.get("held_out"):
+        figures["Held-out RMSE"] = f"{summary['held_out'][-1]:.4g}"
+        if "held_out_baseline" in summary:
+            figures["The mean's"] = f"{summary['held_out_baseline']:.4g}"
+    if more.get("validation"):
+        figures["Held-out NDCG"] = f"{max(trial['ndcg'] for trial in more['validation']):.4g}"
+    if settings.get("loss") == "kl":
+        penalised = " and penalties" * bool(settings.get("l1") or settings.get("l2"))
+        figures[f"KL divergence{penalised}"] = f"{summary['history'][-1]:,.7g}"
+    else:
+        figures["Relative error"] = f"{summary['relative_error']:.4g}"
+        if "baseline_error" in summary:
+            figures.setdefault("The mean's", f"{summary['baseline_error']:.4g}")
+    if "labels" in summary:
+        figures |= {name.upper(): f"{summary['labels'][name]:.3f}" for name in ("nmi", "ari")}
     ending = "Iterations to converge" if summary["converged"] else "Iterations, not converged"
-    figures = {"Rank": str(summary["settings"]["rank"]), ending: f"{summary['iterations']:,}"}
-    figures["Relative error"] = f"{summary['relative_error']:.4g}"
-    return figures | ({"Held-out RMSE": f"{summary['held_out'][-1]:.4g}"} if summary.get("held_out") else {})
+    return figures | {"Rank": str(settings["rank"]), ending: f"{summary['iterations']:,}"}
 
 
 def _weights(surveys: list[Survey], summary: Summary) -> np.ndarray:
@@ -68,17 +105,20 @@ def _weights(surveys: list[Survey], summary: Summary) -> np.ndarray:
     return np.prod(main, axis=0)
 
 
-def _components(title: str, surveys: list[Survey], weights: np.ndarray | None) -> str:
-    count = min(len(found.top) for found in surveys)
-    cards = []
+def _components(title: str, surveys: list[Survey], summary: Summary | None) -> str:
+    """Without a summary, they are the clusters of one mode."""
+    count, cards = min(len(found.top) for found in surveys), []
+    weights = _weights(surveys, summary) if summary else None
+    stability = (summary or {}).get("stability")
     for k in range(min(count, MOST_COMPONENTS)):
-        weight = "" if weights is None else f"weight {_rounded(weights[k])}"
-        heading = f"<h3>{'Cluster' if weights is None else 'Component'} {k}<small>{weight}</small></h3>"
-        lists = "".join(_names(found, k, leads=found is surveys[0]) for found in surveys)
-        cards.append(f'<article class="{plots.hue(k)}">{heading}{lists}</article>')
+        facts = "" if weights is None else f"weight {_rounded(weights[k])}"
+        facts += f", stability {stability[k]:.2f}" if stability else ""
+        heading = f"<h3>{'Component' if summary else 'Cluster'} {k}<small>{facts}</small></h3>"
+        lists = "".join(_mode(found, k, leads=found is surveys[0]) for found in surveys)
+        cards.append(f'<article style="{plots.hue(k)}">{heading}{lists}</article>')
     note = "The names that set each one apart from the others. A longer bar is more distinctive."
-    if any(found.profile is not None for found in surveys):
-        note = "Each one's profile along each mode, and the names that set it apart from the others."
+    if any(found.bottom for found in surveys):
+        note = "Each runs from the names at + to those at −. Like signs in two modes raise a prediction."
     if count > MOST_COMPONENTS:
         note += f" These are the first {MOST_COMPONENTS} of {count:,}; top.csv has them all."
     return section(title, note, f'<div class="cards{" few" * (count < 4)}">{"".join(cards)}</div>')
@@ -88,48 +128,44 @@ def _rounded(value: float) -> str:
     return f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.3g}"
 
 
-def _names(found: Survey, k: int, leads: bool) -> str:
-    names, scores = found.names(k), found.top[k].scores.tolist()
+def _mode(found: Survey, k: int, leads: bool) -> str:
     heading = f"<h4>{escape(found.mode.name)} ({escape(found.factor.name)})</h4>"
     if found.profile is not None:
-        low, high = found.profile[:, :, k]
-        heading += plots.profile(low, high, f"Component {k} along {found.mode.name}")
-    elif leads and names:
-        bars = (bar(name, score / scores[0]) for name, score in zip(names[:BARS], scores, strict=False))
-        return f"{heading}<ol>{''.join(bars)}</ol>"
-    listed = ", ".join(f"<bdi>{escape(name)}</bdi>" for name in names[:FURTHER_NAMES])
-    return f"{heading}<p>{listed or '<small>Nothing stands out.</small>'}</p>"
-
-
-def _convergence(summary: Summary) -> str:
-    history = summary["history"]
-    steep = 0 < STEEP * min(history) < max(history)
-    plot = plots.line(range(1, len(history) + 1), history, "iteration", "objective", logarithmic=steep)
-    note = f"The objective after each iteration{', on a logarithmic scale' if steep else ''}."
-    return section("Convergence", note, plot)
-
-
-def _held_out(errors: list[float]) -> str:
-    plot = plots.line(range(1, len(errors) + 1), errors, "epoch", "RMSE")
-    return section("Held-out error", "The RMSE on entries that the fit had not yet seen.", plot)
-
-
-def _core(core: Factor, surveys: list[Survey]) -> str:
-    values = core.stored.array(core.store)[:MOST_COMPONENTS, :MOST_COMPONENTS]
-    rows, columns = (f"{found.mode.name} cluster" for found in (surveys[0], surveys[-1]))
-    note = f"How strongly each pair of clusters goes together, from 0 (faint) to {np.abs(values).max():.4g}."
-    return section(f"Blocks ({core.name})", note, plots.heat_map(values, rows, columns))
-
-
-def _sizes(found: Survey, sizes: list[int], captions: Survey) -> str:
-    bars = "".join(
-        bar(f"{k}: {', '.join(captions.names(k)[:3])}", size / max(*sizes, 1), f"{size:,}", plots.hue(k))
-        for k, size in enumerate(sizes[:MOST_COMPONENTS])
+        (low, high), ends = found.profile[:, :, k], found.mode.names_at(np.array([0, found.mode.size - 1]))
+        heading += plots.profile(low, high, ends[0], ends[1], f"Component {k} along {found.mode.name}")
+        leads = False
+    signs = {"+": found.top[k], "−": found.bottom[k]} if found.bottom else {"": found.top[k]}
+    if not (best := max(top.scores.max(initial=0) for top in signs.values())):
+        return f"{heading}<p><small>Nothing stands out.</small></p>"
+    count = (BARS if leads else FURTHER_NAMES + len(signs) * 2 - 2) // len(signs)
+    return heading + "".join(
+        f'<div class="end"><i>{sign}</i>{_names(found, top, count, best if leads else None)}</div>'
+        for sign, top in signs.items()
+        if len(top.rows)
     )
-    note = f"Each {found.mode.name} counts for its largest component in {found.factor.name}."
-    if unlabelled := found.mode.size - sum(sizes):
-        note += f" Without any: {unlabelled:,}."
-    return section(f"Cluster sizes by {found.mode.name}", note, f'<ol class="sizes">{bars}</ol>')
+
+
+def _names(found: Survey, top: Top, count: int, best: float | None) -> str:
+    """As bars beside the `best` score, or else in a line."""
+    names = found.mode.names_at(top.rows[:count])
+    if best:
+        return f"<ol>{''.join(map(bar, names, top.scores / best))}</ol>"
+    return f"<p>{' · '.join(map(name_tag, names))}</p>"
+
+
+def _curves(summary: Summary) -> Iterator[str]:
+    history, note = summary["history"], "The objective after each iteration"
+    if "closing_epochs" in summary and len(history) > 1:  # its last value is that of the finished model
+        history, note = (
+            history[:-1],
+            "The objective as each epoch met it, before the last and the closing ones",
+        )
+    steep = 0 < STEEP * min(history) < max(history)
+    note += f"{', on a logarithmic scale' * steep}."
+    yield section("Convergence", note, plots.line(history, "iteration", "objective", steep))
+    if errors := summary.get("held_out"):
+        note = "The RMSE on entries that the fit had not yet seen."
+        yield section("Held-out error", note, plots.line(errors, "epoch", "RMSE"))
 
 
 def _jobs(costs: dict[str, dict[str, float]]) -> str:

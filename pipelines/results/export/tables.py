@@ -11,6 +11,7 @@ from matrixops.arrow import to_arrow
 from pipelines.results.export.components import Survey
 from pipelines.results.export.factors import Factor, Mode
 from pipelines.results.export.replacing import durable
+from pipelines.results.labels import clusters
 from pipelines.summary import Summary
 
 CSV_VALUES = 100_000  # in one table; printing a number costs many times as much as storing it
@@ -48,15 +49,6 @@ def write_labels(folder: str, factor: Factor, summary: Summary) -> np.ndarray:
 
     _write(f"{folder}/{factor.name}_labels", factor.shape[0], batches)
     return sizes
-
-
-def clusters(rows: np.ndarray, summary: Summary) -> np.ma.MaskedArray:
-    labels = (
-        (rows * summary["label_weights"] if "label_weights" in summary else rows)
-        .argmax(axis=1)
-        .astype(np.int32)
-    )
-    return np.ma.array(labels, mask=rows[np.arange(len(rows)), labels] <= 0)
 
 
 def write_top(folder: str, surveys: list[Survey]) -> None:
