@@ -29,7 +29,7 @@ def short_label(job: Job, stage: str) -> str:
         # The graph would print &lt;, and the task list's filter takes ^ as a pattern.
         return job.label.replace("<", "⟨").replace(">", "⟩").replace("^T", "ᵀ")
     outputs = re.sub("<.*?>", "", job.label).split(", ")
-    return ", ".join(filter(re.compile(r"[A-Z]\w*").fullmatch, outputs)) or stage.lower()
+    return ", ".join(filter(re.compile("[A-Z][A-Za-z0-9]*").fullmatch, outputs)) or stage.lower()
 
 
 class Display(Monitor):
