@@ -4,6 +4,7 @@ from typing import Any, TypedDict
 
 Modes = dict[str, tuple[str, int]]  # for each factor, whose ids its rows have: a matrix's folder, and a mode
 
+SCORES = "scores"  # written beside the factors, by a model that scores every column
 CANCELLING = -0.85  # the congruence at which two of CP's terms count as degenerate
 
 

@@ -29,10 +29,10 @@ from pipelines.fitting.starts import Wanted, given_starts
 from pipelines.models.base import Factors
 from pipelines.models.rule import Rule, without_zeros
 from pipelines.results.fitted import block_slices
-from pipelines.summary import Modes, Summary
+from pipelines.summary import SCORES, Modes, Summary
 
 FIXED = f"{BLOCKS}/fixed"
-ERROR, SCORES = "error", "scores"
+ERROR = "error"
 FLOAT32_FLOOR = 0.01  # of the objective's scale: a relative error of 0.1
 ROUNDING = 1e-15  # of the objective's scale: float64 cannot tell a smaller change from none
 

@@ -9,6 +9,7 @@ import numpy as np
 from matrixops.arrays import frozen
 from matrixops.kernels.compiling import kernel
 from pipelines.results.export.factors import Factor, Mode
+from pipelines.summary import SCORES
 
 TOP = 20
 PRINTED_NAMES = 10
@@ -38,7 +39,7 @@ class Survey:
     mode: Mode
     lengths: Array  # of the columns
     top: list[Top]
-    bottom: list[Top]  # the negative ends, if the factor is signed
+    bottom: list[Top]  # if the factor is signed, the weaker ends; `top` has the stronger
     profile: Array | None  # where the order of rows means something: the extremes of each stretch of them
 
     def names(self, component: int) -> list[str]:
@@ -60,9 +61,13 @@ def survey(factor: Factor, support: Array | None = None) -> Survey:
         if rows.min(initial=0) < 0:
             below += np.einsum("ij,ij->j", rows, np.minimum(rows, 0), dtype=float)
     lengths, is_signed = np.sqrt(squares), (below / np.where(squares > 0, squares, 1)).mean() > SIGNED
+    is_signed = is_signed and factor.name != SCORES  # those say how far above the average a column is
     profile = _profile(factor) if _is_ordered(factor) else None
     top = _top(factor, lengths, support, 1, by_value=is_signed or profile is not None)
     bottom = _top(factor, lengths, support, -1, by_value=True) if is_signed else []
+    for k, other in enumerate(bottom):  # a component's sign is arbitrary
+        if other.scores.max(initial=0) > top[k].scores.max(initial=0):
+            top[k], bottom[k] = other, top[k]
     return Survey(factor, factor.mode, lengths, top, bottom, profile)
 
 

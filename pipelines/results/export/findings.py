@@ -1,5 +1,6 @@
 """What a reader should know before trusting a fit, in sentences."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,8 @@ from pipelines.summary import Summary, shortcoming
 FOLLOWS = 0.7  # a rank correlation
 FOLLOWS_SAMPLE = 0.7  # the share of a component's variance that lies between the samples
 FEWEST_ROWS = 30  # with fewer, chance alone correlates
+SPARSE = 0.1  # of the cells
+LITTLE = 0.25
 STABLE = 0.9
 MOST_LISTED = 12
 
@@ -24,7 +27,12 @@ def verdict(summary: Summary) -> str:
         ratio, where = summary["relative_error"] / summary["baseline_error"], "the data that it was fitted to"
     else:
         return "To compare it with a constant on cells that it has not seen, run SelectRank."
-    return f"On {where}, the fit explains {max(1 - ratio**2, 0):.1%} of the variation around the mean."
+    share = max(1 - ratio**2, 0)
+    said = f"On {where}, the fit explains {share:.1%} of the variation around the mean."
+    is_sparse = "held_out" not in summary and summary["entries"] < SPARSE * math.prod(summary["shape"])
+    if is_sparse and 0 < share < LITTLE:
+        said += " Little is usual for sparse data, whose single cells are mostly chance."
+    return said
 
 
 def cautions(summary: Summary, surveys: list[Survey], sample: Sample) -> Iterator[str]:

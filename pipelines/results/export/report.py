@@ -23,7 +23,7 @@ from pipelines.results.export.page import (
 )
 from pipelines.results.export.sampling import Sample
 from pipelines.results.labels import Labelled
-from pipelines.summary import Summary
+from pipelines.summary import SCORES, Summary
 
 BARS = 8
 FURTHER_NAMES = 4
@@ -71,10 +71,11 @@ def report(
     )
 
 
-def _place(found: Survey, summary: Summary) -> tuple[bool, bool]:
-    """Side data says most about a component, and the users of a log least."""
-    is_side = found.mode.number is None and "main_factors" in summary
-    return not is_side, found.mode.number == 0 and "main_factors" in summary
+def _place(found: Survey, summary: Summary) -> int:
+    """Side data says most about a component, and the rows least, unless they are one of a tensor's equals."""
+    if "main_factors" in summary:
+        return {None: 0, 0: 2}.get(found.mode.number, 1)
+    return 0 if found.mode.of_tensor else (found.factor.name == SCORES) + 2 * (found.mode.number == 0)
 
 
 def _figures(summary: Summary) -> dict[str, str]:
@@ -99,16 +100,16 @@ def _figures(summary: Summary) -> dict[str, str]:
     return figures | {"Rank": str(settings["rank"]), ending: f"{summary['iterations']:,}"}
 
 
-def _weights(surveys: list[Survey], summary: Summary) -> np.ndarray:
+def _weights(surveys: list[Survey]) -> np.ndarray:
     """The norm of each component's term in the approximation of the main data."""
-    main = [s.lengths for s in surveys if s.factor.name in summary.get("main_factors", [s.factor.name])]
+    main = [s.lengths for s in surveys if s.mode.number is not None]
     return np.prod(main, axis=0)
 
 
 def _components(title: str, surveys: list[Survey], summary: Summary | None) -> str:
     """Without a summary, they are the clusters of one mode."""
     count, cards = min(len(found.top) for found in surveys), []
-    weights = _weights(surveys, summary) if summary else None
+    weights = _weights(surveys) if summary else None
     stability = (summary or {}).get("stability")
     for k in range(min(count, MOST_COMPONENTS)):
         facts = "" if weights is None else f"weight {_rounded(weights[k])}"
@@ -121,7 +122,7 @@ def _components(title: str, surveys: list[Survey], summary: Summary | None) -> s
         note = "Each runs from the names at + to those at −. Like signs in two modes raise a prediction."
     if count > MOST_COMPONENTS:
         note += f" These are the first {MOST_COMPONENTS} of {count:,}; top.csv has them all."
-    return section(title, note, f'<div class="cards{" few" * (count < 4)}">{"".join(cards)}</div>')
+    return section(title, note, f'<div class="cards">{"".join(cards)}</div>')
 
 
 def _rounded(value: float) -> str:
@@ -131,17 +132,18 @@ def _rounded(value: float) -> str:
 def _mode(found: Survey, k: int, leads: bool) -> str:
     heading = f"<h4>{escape(found.mode.name)} ({escape(found.factor.name)})</h4>"
     if found.profile is not None:
-        (low, high), ends = found.profile[:, :, k], found.mode.names_at(np.array([0, found.mode.size - 1]))
-        heading += plots.profile(low, high, ends[0], ends[1], f"Component {k} along {found.mode.name}")
+        (low, high), edges = found.profile[:, :, k], found.mode.names_at(np.array([0, found.mode.size - 1]))
+        heading += plots.profile(low, high, edges[0], edges[1], f"Component {k} along {found.mode.name}")
         leads = False
-    signs = {"+": found.top[k], "−": found.bottom[k]} if found.bottom else {"": found.top[k]}
-    if not (best := max(top.scores.max(initial=0) for top in signs.values())):
+    ends = [end[k] for end in (found.top, found.bottom) if end and len(end[k].rows)]
+    if not ends:
         return f"{heading}<p><small>Nothing stands out.</small></p>"
-    count = (BARS if leads else FURTHER_NAMES + len(signs) * 2 - 2) // len(signs)
+    count = (BARS if leads else FURTHER_NAMES + 2 * bool(found.bottom)) // (2 if found.bottom else 1)
+    best = ends[0].scores[0] if leads else None
+    signs = ["−+"[bool(end.values[0] > 0)] * bool(found.bottom) for end in ends]
     return heading + "".join(
-        f'<div class="end"><i>{sign}</i>{_names(found, top, count, best if leads else None)}</div>'
-        for sign, top in signs.items()
-        if len(top.rows)
+        f'<div class="end"><i>{sign}</i>{_names(found, end, count, best)}</div>'
+        for sign, end in zip(signs, ends, strict=True)
     )
 
 
