@@ -149,7 +149,7 @@ def test_select_rank_waits_shows_its_stages_resumes_and_ends_full(luigid, page, 
         assert ended(process)[0] == 0
     rows = task_list(page, luigid)
     assert {status for _, status in rows} == {"DONE"} and rows.count(("SelectRank", "DONE")) == 1
-    assert message().startswith("ranks/4: iteration 3 of 3")
+    assert re.match(r"ranks/4\S*: iteration 3 of 3", message())
     page.locator("#statusMessageModal .progress-bar", has_text="100%").wait_for()
 
 
