@@ -72,9 +72,10 @@ def test_a_recommender_reads_only_what_it_declares_and_its_jobs_can_be_shipped(j
     assert json.dumps([job.arguments for job in jobs], allow_nan=False)
 
 
-def test_choosing_a_rank_reads_only_what_it_declares(jobs, tmp_path):
-    pipelines.SelectRank(data=RATINGS, ranks="2,3", **COLUMNS, out=str(tmp_path / "ranks")).run()
-    assert {"HoldOut", "Score"} <= {job.kind for job in jobs}
+@pytest.mark.parametrize(("task", "scoring"), [("NMF", "Pass"), ("ConvexNMF", "Score")])
+def test_choosing_a_rank_reads_only_what_it_declares(jobs, tmp_path, task, scoring):
+    pipelines.SelectRank(task=task, data=RATINGS, ranks="2,3", **COLUMNS, out=str(tmp_path / "ranks")).run()
+    assert {"HoldOut", scoring} <= {job.kind for job in jobs}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from oracles import counts, distance
 import pipelines
 from matrixops.errors import Failure, Refusal
 from matrixops.planning.evaluation import combine
-from pipelines import CP, NMF, ConvexNMF, FlexiFaCT, ImplicitALS, NMFIteration, TriFactorization
+from pipelines import CP, NMF, ConsensusNMF, ConvexNMF, FlexiFaCT, ImplicitALS, NMFIteration, TriFactorization
 from pipelines.fitting import loop
 from pipelines.fitting.rule_solver import RuleSolver
 from tasks.engines.dask import roster
@@ -34,6 +34,8 @@ CASES = {
     "tall": (NMF, counts(3000, 60), {"memory": "256KB"}),
     "too wide to broadcast": (NMF, counts(1500, 1400, 0.01), {"memory": "256KB"}),
     "kl": (NMF, counts(1500, 1400, 0.01), {"memory": "256KB", "loss": "kl", "init": "random"}),
+    "missing": (NMF, counts(900, 60), {"memory": "256KB", "absent": "missing"}),
+    "consensus": (ConsensusNMF, counts(900, 60), {"memory": "1MB", "restarts": 3, "keep_columns": 40}),
     "convex": (ConvexNMF, counts(900, 60), {"memory": "256KB"}),
     "tri": (TriFactorization, counts(900, 60), {"memory": "256KB"}),
     "implicit": (ImplicitALS, counts(900, 700, 0.02), {"memory": "128KB", "dtype": "float64", "alpha": 3.0}),
