@@ -17,6 +17,7 @@ SUITES = {
     "iterations": "iterations:iterations",
     "estimators": "fits:estimators",
     "divergences": "fits:divergences",
+    "consensus": "fits:consensus",
     "commands": "fits:commands",
     "ratings": "ratings:against_peers",
     "movielens": "ratings:movielens",

@@ -1,5 +1,6 @@
 """Whole fits with default settings: through the estimators in a warm process, and through the command."""
 
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,9 +10,26 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.inputs import documents, public, read, save
-from benchmarks.measuring import THREADS, Row, call, luigi, median_run, median_seconds, summary
+from benchmarks.measuring import (
+    THREADS,
+    Row,
+    Unavailable,
+    call,
+    luigi,
+    median_run,
+    median_seconds,
+    run,
+    summary,
+)
 
 PBMC = "10x-pbmc-facs/filtered_feature_bc_matrix"
+CNMF = """import sys
+from cnmf import cNMF
+fit = cNMF(sys.argv[2], "cnmf")
+fit.prepare(sys.argv[1], [10], n_iter=20, seed=0, num_highvar_genes=2000)
+fit.factorize()
+fit.combine()
+fit.consensus(10, show_clustering=False, close_clustergram_fig=True)"""
 
 
 def _measure(fit: Callable[[], float]) -> tuple[float, float]:
@@ -76,6 +94,16 @@ def divergences(folder: Path, size: float) -> Iterator[Row]:
         ours, peer = call(kl_ours, model, path, 10, folder).value, call(peers.kl_fit, model, path, 10).value
         row = {"Model": model, "Input": name, "k": 10, "Ours, s": ours[0], "Divergence": ours[1]}
         yield row | {"Peer, s": peer[0], "Its divergence": peer[1], "Ratio": peer[0] / ours[0]}
+
+
+def consensus(folder: Path, _: float) -> Iterator[Row]:
+    """cNMF is best kept in an environment of its own, so its command on PATH says which Python to use."""
+    if not (cnmf := shutil.which("cnmf")):
+        raise Unavailable("cnmf is not on PATH.")
+    data, options = public(PBMC), {"keep_columns": 2000, "weighting": "variance", "restarts": 20}
+    ours = median_run(partial(luigi, "ConsensusNMF", folder / "run", data=data, rank=10, **options))
+    peer = run(Path(cnmf).resolve().with_name("python"), "-c", CNMF, data / "matrix.mtx.gz", folder)
+    yield {"Ours, s": ours.seconds, "cNMF, s": peer.seconds, "Ratio": peer.seconds / ours.seconds}
 
 
 def commands(folder: Path, size: float) -> Iterator[Row]:
