@@ -75,7 +75,7 @@ def test_a_row_that_cannot_fit_is_refused_with_a_size_that_does(tmp_path):
 def test_too_many_ids_are_refused_with_a_size_that_does(tmp_path, count, memory):
     users = np.char.add("user-", np.arange(count).astype(str))
     write_csv(tmp_path / "x.csv", u=users, i=np.arange(count) % 100, r=np.ones(count))
-    command = "NMF", "--data", "x.csv", "--rank", 1, "--iterations", 1, "--out", "run"
+    command = "NMF", "--data", "x.csv", "--columns", "u,i,r", "--rank", 1, "--iterations", 1, "--out", "run"
     fits(tmp_path, is_refused(tmp_path, memory, *command), *command)
     command = "Predict", "--model", "run", "--data", "x.csv", "--out", "scores.parquet"
     fits(tmp_path, is_refused(tmp_path, memory, *command), *command)
