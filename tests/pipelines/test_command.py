@@ -111,9 +111,11 @@ def test_the_failure_of_a_users_task_below_ours_is_not_hidden(command, tmp_path)
 
 def test_a_wheel_works_away_from_the_checkout(tmp_path):
     """Dependencies come from this environment, and the project from its wheel alone."""
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info")
-    )
+    source = tmp_path / "source"
+    for package in "matrixops", "tasks", "pipelines":
+        shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in filter(Path.is_file, ROOT.iterdir()):
+        shutil.copy(file, source)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]
     subprocess.run(build, check=True, capture_output=True)
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
