@@ -4,6 +4,7 @@ Dask runs an actor's plain methods on a thread of their own, and its coroutines 
 peers can fetch blocks and records while a job is running.
 """
 
+import asyncio
 import io
 import json
 import sys
@@ -14,7 +15,6 @@ from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
-from weakref import finalize
 
 import xxhash
 from distributed import get_worker
@@ -32,6 +32,7 @@ from tasks.engines.local import LocalEngine
 from tasks.engines.shuffle import Share, Shuffle, combined
 
 BATCH = 2**22  # bytes of records in one message
+WATCH_SECONDS = 1
 
 
 def share_of(count: int, place: int, workers: int) -> range:
@@ -62,7 +63,19 @@ class Host:
         self.stores: dict[str, WorkerStore] = {}
         self.imported: dict[bytes, str] = {}
         self.closing = ExitStack()
-        finalize(self, self.closing.close)
+        self.worker.loop.add_callback(self._outlast, self.worker.get_current_task())
+
+    async def _outlast(self, key: str) -> None:
+        """Clears up after a killed driver. A finalizer might not, since a traceback can keep us alive."""
+        while key in self.worker.state.tasks:
+            await asyncio.sleep(WATCH_SECONDS)
+        self._clear()  # which ends any wait for a peer
+        self.worker.executors["actor"].submit(self._clear)  # and again, once a running call has ended
+
+    def _clear(self) -> None:
+        for store in list(self.stores.values()):
+            store.close()
+        self.closing.close()
 
     def attempt(self, method: str, *arguments: Any) -> Any:
         try:
