@@ -49,6 +49,9 @@ def use_kernel(context, index):
 
     from matrixops.kernels import entrywise
 
+    if context.arguments == "cold":  # the node's cache outlasts a test cluster
+        for file in Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*divide*.kernel"):
+            file.unlink()
     with event.install_recorder("numba:compile") as compiling:
         quotient = entrywise.divide(np.full((2, 2), 6.0), np.full((2, 2), 2.0))
     context.write("kernel", index, blocks.from_json([quotient.sum(), len(compiling.buffer)]))

@@ -81,7 +81,7 @@ def test_code_is_shipped_and_kernels_are_compiled_once(store, probes, settings):
     def shipped():
         return {name: connect(store.root).status(store.path(f"code/{name}")) for name in store.names("code")}
 
-    run(store, probes.use_kernel, "first")
+    run(store, probes.use_kernel, "first", arguments="cold")
     before = shipped()
     run(store, probes.use_kernel, "second")
     assert before and shipped() == before
