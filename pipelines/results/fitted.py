@@ -104,6 +104,10 @@ class Fitted:
             factors[name] = stored(name, (height, rows.shape[1]), rows.dtype.name, varies=False)
         return Solution(data("X", self.matrix), factors, self.summary)
 
+    def pieces(self, name: str) -> Iterator[np.ndarray]:
+        """A factor's rows, a block at a time."""
+        return (self.factors[name][part] for part in block_slices(self.solution.factors[name]))
+
     def mode_matrices(self, runner: Runner) -> list[StoredFactor]:
         """The model's, stored for the jobs that score cells."""
         return self.stored_factors(runner, self.model.mode_matrices(self.solution), f"{BLOCKS}/sides")

@@ -15,7 +15,7 @@ from matrixops.ingest.preview import labelled_batches, with_value
 from matrixops.ingest.readers import open_source
 from matrixops.ingest.readers.names import Names
 from matrixops.runs.identity import Input
-from pipelines.results.fitted import Fitted, block_slices
+from pipelines.results.fitted import Fitted
 from pipelines.summary import Summary
 
 
@@ -47,8 +47,7 @@ class Labelled:
             name = fitted.model.memberships[0]
             places, labels = np.arange(size := len(fitted.ids[name])), _in_order(path, given, size, refusal)
         rows = np.flatnonzero(places >= 0)
-        pieces = (fitted.factors[name][part] for part in block_slices(fitted.solution.factors[name]))
-        found = np.concatenate([clusters(piece, fitted.summary).filled(-1) for piece in pieces])
+        found = np.concatenate([clusters(piece, fitted.summary).filled(-1) for piece in fitted.pieces(name)])
         return cls(name, rows, labels[places[rows]].astype(str), found[rows])
 
     def scores(self) -> dict[str, Any]:

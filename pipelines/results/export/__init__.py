@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ from pipelines.results.export.replacing import durable, is_whole, replace_file, 
 from pipelines.results.export.report import report
 from pipelines.results.export.sampling import Sample
 from pipelines.results.export.tables import write_labels, write_top, write_values
-from pipelines.results.fitted import Fitted, block_slices
+from pipelines.results.fitted import Fitted
 from pipelines.results.labels import Labelled
 from pipelines.results.reading import SUMMARY
 from pipelines.summary import Summary
@@ -66,12 +65,8 @@ def export(store: FileStore, source: Store, state: State, summary: Summary, mode
 
 def show_labels(store: FileStore, fitted: Fitted, labelled: Labelled, facts: dict[str, Any]) -> None:
     """Write a result's report again, with known labels. Their scores and these `facts` join its summary."""
-
-    def pieces(name: str) -> Iterator[np.ndarray]:
-        return (fitted.factors[name][part] for part in block_slices(fitted.solution.factors[name]))
-
     summary = fitted.summary | {"labels": facts | labelled.scores()}
-    factors = open_factors(store, {name: partial(pieces, name) for name in fitted.factors}, summary)
+    factors = open_factors(store, {name: partial(fitted.pieces, name) for name in fitted.factors}, summary)
     sample = Sample(store, Matrix.open(store, MAIN))
     page = report(summary, _surveys(factors, sample, fitted.model), factors, sample, labelled)
     replace_file(store, REPORT, page.encode(), summary)
